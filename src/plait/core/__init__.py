@@ -1,0 +1,1 @@
+"""What the op families share: argument checks, errors, backend choice and launching."""

@@ -1,0 +1,148 @@
+"""Registers an op with torch.library, and takes each of its calls from checked arguments to a backend."""
+
+import functools
+import importlib
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from plait.core.backend import BACKENDS, forced_backend, why_not_triton
+from plait.core.checks import fail
+from plait.core.errors import BackendError, FallbackWarning
+
+Call = TypeVar("Call", bound=NamedTuple)
+
+_LIBRARY = torch.library.Library("plait", "DEF")
+
+
+class Choice(NamedTuple):
+    """The backend that a call got, and why it got none of the preferred ones."""
+
+    op: str
+    backend: str
+    passed_over: dict[str, str]
+
+
+_choices: ContextVar[list[Choice] | None] = ContextVar("plait_choices", default=None)
+
+
+@contextmanager
+def record_choices() -> Iterator[list[Choice]]:
+    """Yields a list that gains an entry for every op that this thread runs."""
+    choices: list[Choice] = []
+    token = _choices.set(choices)
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def reads_values(device: torch.device) -> bool:
+    """Whether boundaries, slots and pages are read back and checked before a kernel runs."""
+    if device.type != "cuda":
+        return True
+    return os.environ.get("PLAIT_CHECK", "") not in ("", "0") and not torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+class Op(Generic[Call]):
+    """`torch.ops.plait.<name>`. Its arguments are the fields of `call`, the first a tensor, and it returns nothing.
+
+    `writes` names the fields that it mutates. `in_place` lists the (written, read) pairs that may be one tensor.
+    `check_values` raises on bad indices. `portable` names the module of the Triton kernel, imported on first use,
+    which has `launch(call)` and may have `why_not(call)`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        call: type[Call],
+        *,
+        writes: tuple[str, ...],
+        eager: Callable[[Call], None],
+        portable: str,
+        check_values: Callable[[Call], object] | None = None,
+        in_place: tuple[tuple[str, str], ...] = (),
+    ) -> None:
+        self.name, self._call, self._writes, self._in_place = name, call, writes, in_place
+        self._eager, self._portable_name, self._check_values = eager, portable, check_values
+
+        def prototype() -> None: ...
+
+        prototype.__dict__["__signature__"] = inspect.signature(call).replace(return_annotation=None)
+        _LIBRARY.define(name + torch.library.infer_schema(prototype, mutates_args=writes))
+        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"plait::{name}", lambda *arguments: None, lib=_LIBRARY)
+        self._dispatch = getattr(torch.ops.plait, name).default
+
+    def __call__(self, call: Call) -> None:
+        self._dispatch(*call)
+
+    @functools.cached_property
+    def _portable(self) -> ModuleType:
+        return importlib.import_module(self._portable_name)
+
+    def _run(self, *arguments: Any) -> None:
+        call, device = self._call._make(arguments), arguments[0].device
+        written = self._check_memory(call)
+        backend = self._choose(call, device)
+        # The torch backend reads the values anyway.
+        if self._check_values and (backend == "torch" or reads_values(device)):
+            self._check_values(call)
+        if backend == "torch":
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                self._eager(call)
+        else:
+            self._portable.launch(call)
+            torch.autograd.graph.increment_version(written)
+
+    def _check_memory(self, call: Call) -> list[Tensor]:
+        """Refuses the overlaps that cost nothing to see, and returns the tensors that will be written."""
+        tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
+        addresses = {name: x.data_ptr() for name, x in tensors.items()}
+        written = [name for name in self._writes if name in tensors]
+        for name in written:
+            x = tensors[name]
+            if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+                fail(self.name, f"{name} is written, but is an expanded view", "give it memory of its own")
+            for other, address in addresses.items():
+                if address == addresses[name] and other != name:
+                    if (name, other) not in self._in_place or x.stride() != tensors[other].stride():
+                        fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
+        return [tensors[name] for name in written]
+
+    def _why_not(self, backend: str, call: Call, device: torch.device) -> str | None:
+        if backend == "hopper":
+            return "this op has no Hopper kernel"
+        if backend == "triton":
+            if device.type != "cuda" and forced_backend() is None:  # spares importing Triton, and its slow interpreter
+                return f"the tensors are on {device}, not on a GPU"
+            return why_not_triton(device) or getattr(self._portable, "why_not", lambda call: None)(call)
+        return None
+
+    def _choose(self, call: Call, device: torch.device) -> str:
+        forced, passed_over = forced_backend(), {}
+        for backend in (forced,) if forced else BACKENDS:
+            reason = self._why_not(backend, call, device)
+            if reason is None:
+                break
+            if forced:
+                raise BackendError(f"{self.name}: the {forced} backend was asked for, but {reason}")
+            passed_over[backend] = reason
+        if "triton" in passed_over and device.type == "cuda":
+            _warn_once(f"{self.name} runs on the slow torch backend: {passed_over['triton']}")
+        if (choices := _choices.get()) is not None:
+            choices.append(Choice(self.name, backend, passed_over))
+        return backend

@@ -1,0 +1,46 @@
+"""The checked arguments of each softmax op, as every backend gets them.
+
+Activations are [batch, tokens, heads, dim] with any strides. A packed one has a batch of 1 and its `cu_seqlens`.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class AttentionCall(NamedTuple):
+    q: Tensor
+    k: Tensor  # [pages, page_size, kv_heads, dim] with a page table
+    v: Tensor
+    out: Tensor
+    lse: Tensor | None  # [batch, tokens, heads], fp32
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_q: Tensor | None
+    seqused_k: Tensor | None  # always given with a page table
+    first_key: Tensor | None
+    page_table: Tensor | None
+    sinks: Tensor | None
+    scale: float
+    softcap: float  # 0 for none
+    left: int | None  # a query at position p sees keys p - left to p + right; causal is right = 0
+    right: int | None
+    chunk: int  # 0 for none
+    num_splits: int  # 0 to let the backend choose
+
+
+class MergeCall(NamedTuple):
+    outs: Tensor  # [parts, batch, tokens, heads, dim]
+    lses: Tensor  # [parts, batch, tokens, heads]
+    out: Tensor
+    lse: Tensor | None  # [batch, tokens, heads]
+
+
+class AppendCall(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    cache_seqlens: Tensor
+    cu_seqlens: Tensor | None
