@@ -17,3 +17,8 @@ class ResidualCall(NamedTuple):
     write_prefix: bool
     eps: float
     norm_eps: float
+
+    @property
+    def unwritten(self) -> tuple[str, ...]:
+        """The fields that the op declares as mutated, but this call only reads."""
+        return () if self.write_prefix else ("bank",)

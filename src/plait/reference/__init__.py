@@ -1,0 +1,7 @@
+"""The ops in float64, token by token. They share no code with the backends that they check."""
+
+from plait.reference.residual import attn_residual as attn_residual
+from plait.reference.softmax import append_kv as append_kv
+from plait.reference.softmax import attention as attention
+from plait.reference.softmax import merge_attention as merge_attention
+from plait.reference.softmax import paged_attention as paged_attention

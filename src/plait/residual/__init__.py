@@ -1,0 +1,1 @@
+"""Attention residuals: a softmax over depth."""

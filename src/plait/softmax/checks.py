@@ -1,0 +1,158 @@
+"""The softmax functions' checks of shapes, dtypes and scalar options. None reads a tensor's values."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from plait.core.checks import FLOATS, INDICES, Dims
+from plait.softmax.options import SignedWindow, Window
+
+Scalars = tuple[float, float, int | None, int | None, int, int]  # AttentionCall's fields from `scale` on
+
+# Longer than any sequence, yet a position plus this fits the kernels' 32 bits. Callers write "no limit" as sys.maxsize.
+_FAR = 2**30
+
+
+def _check_activation(
+    dims: Dims, name: str, x: Tensor, axes: str, cu_name: str, packed: bool, dtypes: Sequence[torch.dtype]
+) -> None:
+    rank = dims.rank(name, x)
+    if packed and rank != 3:
+        dims.fail(
+            f"{name} has shape {list(x.shape)}, but with {cu_name} it must be packed [tokens, heads, dim]",
+            f"pass {name}.flatten(0, 1), or drop {cu_name}" if rank == 4 else f"reshape {name} to three axes",
+        )
+    if not packed and rank != 4:
+        dims.fail(
+            f"{name} has shape {list(x.shape)}, but without {cu_name} it must be dense [batch, tokens, heads, dim]",
+            f"pass {cu_name} if it is packed, or add the missing axis" if rank == 3 else f"reshape {name} to four axes",
+        )
+    dims.check(name, x, axes if packed else f"requests {axes}", dtypes)
+
+
+def check_queries(dims: Dims, q: Tensor, cu_seqlens_q: Tensor | None) -> None:
+    _check_activation(dims, "q", q, "q_tokens heads dim", "cu_seqlens_q", cu_seqlens_q is not None, FLOATS)
+    if cu_seqlens_q is not None:
+        dims.boundaries("cu_seqlens_q", cu_seqlens_q)
+
+
+def check_keys(
+    dims: Dims, k: Tensor, v: Tensor, cu_name: str, cu_seqlens: Tensor | None, dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    packed = cu_seqlens is not None
+    _check_activation(dims, "k", k, "kv_tokens kv_heads dim", cu_name, packed, dtypes)
+    _check_activation(dims, "v", v, "kv_tokens kv_heads value_dim", cu_name, packed, (k.dtype,))
+    if cu_seqlens is not None:
+        dims.boundaries(cu_name, cu_seqlens)
+
+
+def check_cache(
+    dims: Dims, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, cache_seqlens: Tensor, dtype: torch.dtype
+) -> None:
+    fix = "pass a view in that order; a flat cache takes .unflatten(0, (-1, page_size))"
+    dims.check("k_cache", k_cache, "pages page_size kv_heads dim", (dtype,), fix)
+    dims.check("v_cache", v_cache, "pages page_size kv_heads value_dim", (dtype,), fix)
+    dims.check("page_table", page_table, "requests max_pages", INDICES, "pass one row of pages for each request")
+    dims.check("cache_seqlens", cache_seqlens, "requests", INDICES, "pass one length for each request, not totals")
+    if dims["page_size"] == 0:
+        dims.fail(f"k_cache has shape {list(k_cache.shape)}, but page_size must be at least 1")
+
+
+def check_heads(dims: Dims, k_name: str) -> None:
+    for axis in ("heads", "kv_heads", "dim", "value_dim"):
+        if dims[axis] == 0:
+            dims.fail(f"{axis} is 0, but head counts and head sizes must be at least 1")
+    if dims["heads"] % dims["kv_heads"]:
+        dims.fail(
+            f"q has {dims['heads']} heads, which is not a multiple of the {dims['kv_heads']} heads of {k_name}",
+            "heads come after tokens, so a [batch, heads, tokens, dim] tensor needs .transpose(1, 2)",
+        )
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
+
+
+def _count(dims: Dims, name: str, value: int | None, fix: str) -> int:
+    if value is None:
+        return 0
+    if not _is_int(value) or value < 1:
+        dims.fail(f"{name} is {value!r}, but must be an int, 1 or more", fix)
+    return min(int(value), _FAR)
+
+
+def _finite(dims: Dims, name: str, value: float) -> float:
+    if not isinstance(value, (float, Real)) or not -math.inf < value < math.inf:
+        dims.fail(f"{name} is {value!r}, but must be a finite number", "pass a Python float, or None for the default")
+    return float(value)
+
+
+def _side(dims: Dims, window: Window, side: int | None) -> int | None:
+    if side is None:
+        return None
+    if not _is_int(side) or (side < 0 and not isinstance(window, SignedWindow)):
+        dims.fail(f"window is {window!r}, but each side must be an int, 0 or more", "pass None for an open side")
+    return None if side >= _FAR else max(int(side), -_FAR)
+
+
+def scalars(
+    dims: Dims,
+    scale: float | None,
+    softcap: float | None,
+    causal: bool,
+    window: Window | None,
+    chunk: int | None,
+    num_splits: int | None,
+) -> Scalars:
+    """Checks attention's scalar options, and returns them as the backends take them."""
+    scale = dims["dim"] ** -0.5 if scale is None else _finite(dims, "scale", scale)
+    softcap = 0.0 if softcap is None else _finite(dims, "softcap", softcap)
+    if softcap < 0:
+        dims.fail(f"softcap is {softcap}, but must be 0 or more", "pass None for no cap")
+    left = right = None
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            dims.fail(
+                f"window is {window!r}, but must be a pair (left, right)",
+                "for the last W tokens, the query's own included, pass (W - 1, 0)",
+            )
+        left, right = _side(dims, window, window[0]), _side(dims, window, window[1])
+    chunk = _count(dims, "chunk", chunk, "pass None for no chunks")
+    num_splits = _count(dims, "num_splits", num_splits, "pass None to let plait choose")
+    return scale, softcap, left, 0 if causal else right, chunk, num_splits
+
+
+def part_axes(packed: bool) -> tuple[str, str]:
+    """The axes of one partial output, and of its `lse`."""
+    return ("tokens heads dim", "heads tokens") if packed else ("batch tokens heads dim", "batch heads tokens")
+
+
+def _stack(
+    dims: Dims, name: str, parts: Sequence[Tensor] | Tensor, axes: str, dtypes: Sequence[torch.dtype], fix: str
+) -> Tensor:
+    if isinstance(parts, Tensor):
+        dims.check(name, parts, f"parts {axes}", dtypes, fix)
+        return parts
+    for index, part in enumerate(parts):
+        dims.check(f"{name}[{index}]", part, axes, dtypes, fix)
+    return torch.stack(list(parts))
+
+
+def stack_parts(dims: Dims, outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
+    """Checks the partial results of a merge, and returns them stacked on a first axis."""
+    counts = []
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (Tensor, Sequence)) or (isinstance(parts, Tensor) and parts.dim() == 0):
+            dims.fail(f"{name} must be a sequence of tensors or a stack of them, got {type(parts).__name__}")
+        counts.append(parts.shape[0] if isinstance(parts, Tensor) else len(parts))
+    if counts[0] != counts[1] or counts[0] == 0:
+        dims.fail(f"outs has {counts[0]} parts and lses has {counts[1]}", "pass at least one part, each with its lse")
+    rank = outs.dim() - 1 if isinstance(outs, Tensor) else dims.rank("outs[0]", outs[0])
+    out_axes, lse_axes = part_axes(packed=rank <= 3)
+    return (
+        _stack(dims, "outs", outs, out_axes, FLOATS, "pass each part as attention returns it"),
+        _stack(dims, "lses", lses, lse_axes, (torch.float32,), "an lse with heads last needs .transpose(-1, -2)"),
+    )

@@ -1,0 +1,37 @@
+"""The types of the attention functions' options."""
+
+from typing import NamedTuple, TypedDict
+
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+
+
+class SignedWindow(NamedTuple):
+    """A window whose negative sides are real bounds. In a plain tuple they are refused, as a likely -1 for None."""
+
+    left: int | None
+    right: int | None
+
+
+class PagedOptions(TypedDict, total=False):
+    """The keywords of `paged_attention` that do not change its return type."""
+
+    cu_seqlens_q: Tensor | None
+    seqused_q: Tensor | None
+    first_key: Tensor | None
+    causal: bool
+    window: Window | None
+    chunk: int | None
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    num_splits: int | None
+    out: Tensor | None
+
+
+class AttentionOptions(PagedOptions, total=False):
+    """The same for `attention`."""
+
+    cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None
