@@ -35,6 +35,11 @@ class PrefillCall(NamedTuple):
     compute_padding: bool
     update_state: bool
 
+    @property
+    def unwritten(self) -> tuple[str, ...]:
+        """The fields that the op may write, but that this call only reads."""
+        return () if self.update_state else ("state",)
+
 
 class DecodeCall(NamedTuple):
     q: Tensor  # [requests, key_heads, key_dim]; the rest also lack PrefillCall's token axis

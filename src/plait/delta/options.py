@@ -1,8 +1,10 @@
 """Arguments of the delta rule that travel together."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+BetaGate = Literal["sigmoid", "double_sigmoid"]  # beta is raw, and becomes sigmoid(beta) or twice that
 
 
 class Gate(NamedTuple):

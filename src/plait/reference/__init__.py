@@ -1,5 +1,9 @@
 """The ops in float64, token by token. They share no code with the backends that they check."""
 
+from plait.reference.conv_norm import causal_conv as causal_conv
+from plait.reference.conv_norm import gated_norm as gated_norm
+from plait.reference.delta import delta_decode as delta_decode
+from plait.reference.delta import delta_prefill as delta_prefill
 from plait.reference.residual import attn_residual as attn_residual
 from plait.reference.softmax import append_kv as append_kv
 from plait.reference.softmax import attention as attention

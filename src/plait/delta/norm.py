@@ -1,0 +1,55 @@
+"""The public function of the gated norm that comes after the delta rule."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from plait.core.checks import Dims
+from plait.core.op import Op
+from plait.delta import checks
+from plait.delta.calls import NormCall
+from plait.delta.eager import norm
+
+_NORM = Op(
+    "gated_norm",
+    NormCall,
+    writes=("out",),
+    in_place=(("out", "x"),),
+    eager=norm.launch,
+    portable="plait.delta.portable.norm",
+)
+_AXES = {2: "tokens dim", 3: "tokens heads dim", 4: "batch tokens heads dim"}
+
+
+def gated_norm(
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-6,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    out: Tensor | None = None,
+) -> Tensor:
+    """RMSNorm of x over its last axis, times `weight` [dim] and the activation of z. Returns `out`, like x.
+
+    x and z have the same shape, of two to four axes. Qwen uses SiLU with eps 1e-6, and Kimi a sigmoid with 1e-5.
+    `out` may be x.
+    """
+    dims = Dims("gated_norm")
+    rank = dims.rank("x", x)
+    if rank not in _AXES:
+        dims.fail(f"x has shape {list(x.shape)}, but must have two to four axes", "reshape x and z to [tokens, dim]")
+    dims.check("x", x, _AXES[rank])
+    checks.check_not_empty(dims, "x", "dim")
+    dims.check("z", z, _AXES[rank], fix="pass z.view(x.shape)")
+    dims.check("weight", weight, "dim", fix="the norm is per head, so x must end in [heads, dim]")
+    dims.optional("out", out, _AXES[rank], (x.dtype,))
+    checks.check_choice(dims, "activation", activation, ("silu", "sigmoid"))
+    eps = checks.check_number(dims, "eps", eps)
+    if eps < 0:
+        dims.fail(f"eps is {eps}, but must not be negative", "pass the model's own, such as 1e-6")
+
+    result = x.new_empty(x.shape) if out is None else out
+    x, z, out = [tensor[(None,) * (4 - rank)] for tensor in (x, z, result)]
+    _NORM(NormCall(x, z, weight, out, eps, activation == "silu"))
+    return result
