@@ -1,0 +1,34 @@
+"""Drop-ins for SGLang's attention kernels, in one flat namespace."""
+
+from plait.compat.sglang._decode import (
+    fused_recurrent_gated_delta_rule_packed_decode,
+    fused_recurrent_kda_packed_decode,
+    fused_recurrent_linear_replayssm_decode,
+    helion_fused_recurrent_kda_packed_decode,
+    helion_fused_recurrent_kda_replayssm_decode,
+)
+from plait.compat.sglang._flash_attention import flash_attn_varlen_func, flash_attn_with_kvcache
+from plait.compat.sglang._residual import attn_res_fused_tma
+from plait.compat.sglang._sequences import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from plait.compat.sglang._tnd import fused_infer_attention_varlen
+
+__all__ = [
+    "attn_res_fused_tma",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_infer_attention_varlen",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_recurrent_kda",
+    "fused_recurrent_kda_packed_decode",
+    "fused_recurrent_linear_replayssm_decode",
+    "helion_fused_recurrent_kda_packed_decode",
+    "helion_fused_recurrent_kda_replayssm_decode",
+]
