@@ -138,7 +138,8 @@ def _stack(
         return parts
     for index, part in enumerate(parts):
         dims.check(f"{name}[{index}]", part, axes, dtypes, fix)
-    return torch.stack(list(parts))
+    with torch.autocast("cpu", enabled=False):  # its rule for stack fails on the other 16-bit dtype
+        return torch.stack(list(parts))
 
 
 def stack_parts(dims: Dims, outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:

@@ -17,10 +17,9 @@ _LOWEST = torch.finfo(torch.float32).min  # stands in for a peak of -inf, which 
 def _load_keys(call: AttentionCall, x: Tensor, row: int, keys: Tensor) -> Tensor:
     """Some of a request's keys or values, as fp32 [kv_heads, keys, dim]."""
     if call.page_table is None:
-        rows = x[row, keys]
-    else:
-        rows = x[call.page_table[row, keys // x.shape[1]], keys % x.shape[1]]
-    return rows.float().transpose(0, 1)
+        return x[row, keys].float().transpose(0, 1)
+    page_size = x.shape[1]
+    return x[call.page_table[row, keys // page_size], keys % page_size].float().transpose(0, 1)
 
 
 def _attend_block(call: AttentionCall, q: Tensor, key_row: int, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
