@@ -75,9 +75,10 @@ def _attend(
         dtypes = (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
         dims.check("out", out, axes, dtypes, "give it q's layout and v's head size")
     lse, lse_view = _new_lse(out) if return_lse else (None, None)
-    activations = _batched(q), _batched(k), _batched(v), _batched(out)
-    ragged = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, first_key
-    _ATTENTION(AttentionCall(*activations, lse_view, *ragged, page_table, sinks, *scalars))
+    activations = _batched(q), _batched(k), _batched(v), _batched(out), lse_view
+    ragged = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, first_key, page_table
+    fields = *activations, *ragged, sinks, *scalars
+    _ATTENTION(AttentionCall(*fields))
     return out if lse is None else (out, lse)
 
 
