@@ -60,9 +60,9 @@ def _warn_once(message: str) -> None:
 class Op(Generic[Call]):
     """`torch.ops.plait.<name>`. Its arguments are the fields of `call`, the first a tensor, and it returns nothing.
 
-    `writes` names the fields that it mutates. `in_place` lists the (written, read) pairs that may be one tensor.
-    `check_values` raises on bad indices. `portable` names the module of the Triton kernel, imported on first use,
-    which has `launch(call)` and may have `why_not(call)`.
+    `writes` names the fields that it mutates, less those that a call lists as `unwritten`. `in_place` lists the
+    (written, read) pairs that may be one tensor. `check_values` raises on bad indices. `portable` names the module of
+    the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`.
     """
 
     def __init__(
@@ -112,7 +112,8 @@ class Op(Generic[Call]):
         """Refuses the overlaps that cost nothing to see, and returns the tensors that will be written."""
         tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
         addresses = {name: x.data_ptr() for name, x in tensors.items()}
-        written = [name for name in self._writes if name in tensors]
+        unwritten = getattr(call, "unwritten", ())
+        written = [name for name in self._writes if name in tensors and name not in unwritten]
         for name in written:
             x = tensors[name]
             if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):

@@ -1,14 +1,71 @@
-"""Launches Triton kernels on their tensors' device, and says what that device offers."""
+"""Defines and launches Triton kernels, and says what a device offers them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+class Gpu(NamedTuple):
+    processors: int
+    shared_memory: int  # bytes that one block may use
+    capability: int  # 90 for Hopper; 0 if the GPU is not NVIDIA's
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        return Gpu(processors=4, shared_memory=227 << 10, capability=0)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    with torch.cuda.device(_ordinal(device)):
+        target = triton.runtime.driver.active.get_current_target()
+    capability = target.arch if target.backend == "cuda" else 0
+    return Gpu(properties["multiprocessor_count"], properties["max_shared_mem"], capability)
+
+
+def _ordinal(device: torch.device) -> int:
+    return device.index if device.type == "cuda" else -1  # torch.cuda.device(-1) does nothing
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a kernel. It is not specialised on arguments annotated `int`, so no length recompiles it."""
+    sizes = [name for name, annotation in function.__annotations__.items() if annotation is int]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+@triton.jit
+def follow_previous_kernel() -> None:
+    """Every kernel calls this before it touches memory: from Hopper on, it starts while the one before it ends."""
+    if not INTERPRETED:
+        if cuda_capability_geq(9, 0):
+            gdc_wait()
+            gdc_launch_dependents()
+
+
+def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
+    """Launches on the current stream of `device`, whichever device is current."""
+    if 0 in grid:
+        return
+    if describe(device).capability >= 90:
+        constants["launch_pdl"] = True
+    with torch.cuda.device(_ordinal(device)):
+        compiled[grid](*arguments, enable_fp_fusion=True, **constants)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The tile that holds `size` elements: a power of two."""
+    return max(least, 1 << max(size - 1, 0).bit_length())
 
 
 @triton.jit
@@ -28,5 +85,5 @@ def probe(device: torch.device) -> str | None:
         with torch.cuda.device(device):
             _probe_kernel.warmup(torch.float32, grid=(1,))._init_handles()
     except Exception as error:  # a missing C compiler, Python headers or ptxas each raise something else
-        return f"Triton cannot compile here ({type(error).__name__}: {error}); it needs a C compiler and Python's headers"
+        return f"Triton cannot compile here ({type(error).__name__}: {error}); it needs a C compiler and Python headers"
     return None

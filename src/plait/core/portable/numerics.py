@@ -1,0 +1,64 @@
+"""Arithmetic that is right on a GPU and in Triton's interpreter, whose own bf16 arithmetic is not."""
+
+import triton
+import triton.language as tl
+
+from plait.core.portable.launch import INTERPRETED
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest, ties to even. The interpreter would truncate."""
+    if x.dtype == dtype:
+        return x
+    elif INTERPRETED and dtype == tl.bfloat16:
+        wide = widen(x)
+        bits = wide.to(tl.uint32, bitcast=True)
+        rounded = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return widen(x).to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+    """total + a @ b in fp32. fp32 operands keep all their bits."""
+    if INTERPRETED or a.dtype == tl.float32:
+        return tl.dot(widen(a), widen(b), total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the closed form cancels, and a large soft cap would magnify its error.
+    square = x * x
+    return tl.where(square < 0.01, x * (1.0 + square * (square * (2 / 15) - 1 / 3)), 2.0 * sigmoid(2.0 * x) - 1.0)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    # 1 + e drops the bits of a small e, which is the whole decay of a head that forgets slowly.
+    e = exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1.0 + e * (e * (1 / 3) - 0.5)), tl.log(1.0 + e))

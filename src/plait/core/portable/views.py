@@ -1,0 +1,80 @@
+"""Passes a tensor to a kernel as one argument, and reads and writes it by index with 64-bit offsets."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait.core.portable.numerics import narrow, widen
+
+
+class View(NamedTuple):
+    base: Tensor
+    strides: tuple[int, ...]
+    disguised: tl.constexpr
+
+
+_NO, _YES = tl.constexpr(False), tl.constexpr(True)
+
+
+def view(x: Tensor | None) -> View | None:
+    """For bulk data. The kernel is specialised on strides of 1 and on multiples of 16, so it can vectorise."""
+    return None if x is None else View(x, x.stride(), _NO)
+
+
+def loose_view(x: Tensor | None) -> View | None:
+    """For indices and per-head scalars, whose strides change with the batch.
+
+    Triton specialises on every integer in a tuple, so a stride s travels as 2 s + 3: odd, and never 1.
+    """
+    return None if x is None else View(x, tuple([2 * stride + 3 for stride in x.stride()]), _YES)
+
+
+@triton.jit
+def _offset(x: View, axis: tl.constexpr, position: tl.tensor) -> tl.tensor:
+    if x.disguised:
+        return position * ((x.strides[axis] >> 1) - 1)
+    else:
+        return position * x.strides[axis]
+
+
+@triton.jit
+def at(x: View, index: tl.tuple) -> tl.tensor:
+    """Pointers to x[index]. The entries of `index` broadcast against each other."""
+    pointer = x.base
+    for tiles in tl.static_range(2):  # scalars first, as they cost one addition for the whole tile
+        for axis in tl.static_range(len(index)):
+            position = tl.cast(index[axis], tl.int64)
+            if (len(position.shape) > 0) == tiles:
+                pointer += _offset(x, axis, position)
+    return pointer
+
+
+@triton.jit
+def fetch(x: View, index: tl.tuple, mask: tl.tensor | None) -> tl.tensor:
+    """x[index] in its own dtype, and zero outside `mask`."""
+    if mask is None:
+        return tl.load(at(x, index))
+    else:
+        return tl.load(at(x, index), mask, other=0)
+
+
+@triton.jit
+def load(x: View, index: tl.tuple, mask: tl.tensor | None) -> tl.tensor:
+    """x[index] in fp32, and zero outside `mask`."""
+    return widen(fetch(x, index, mask))
+
+
+@triton.jit
+def store(x: View, index: tl.tuple, value: tl.tensor, mask: tl.tensor | None) -> None:
+    tl.store(at(x, index), narrow(value, x.base.dtype.element_ty), mask)
+
+
+@triton.jit
+def within(positions: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """The mask of a tile that covers a whole axis. It compiles to nothing if the tile fits exactly."""
+    if positions.numel == size:
+        return tl.full(positions.shape, 1, tl.int1)
+    else:
+        return positions < size

@@ -1,0 +1,137 @@
+"""Depthwise causal convolution. A program takes a tile of tokens and channels of one request.
+
+Only a request's first tile reads the state, so that tile also writes the new one and nothing races.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
+from plait.core.portable.numerics import sigmoid
+from plait.core.portable.ragged import count_requests, count_tiles, find_tile
+from plait.core.portable.views import View, load, store, view
+from plait.delta.calls import ConvCall
+from plait.delta.portable.slots import filler, find_slot, resumes
+
+_MAX_HISTORY = 64
+
+
+@kernel
+def _conv_kernel(
+    x: View,
+    weight: View,
+    bias: View | None,
+    out: View,
+    pool: View | None,
+    slots: View | None,
+    has_state: View | None,
+    cu_seqlens: View | None,
+    requests: int,
+    tokens: int,
+    pool_size: int,
+    pad_slot: int,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HISTORY: tl.constexpr,
+    SILU: tl.constexpr,
+    BT: tl.constexpr,
+    BC: tl.constexpr,
+    BH: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (CHANNELS + BC - 1) // BC
+    channels = tl.program_id(0) % TILES * BC + tl.arange(0, BC)[None, :]
+    inside = channels < CHANNELS
+    follow_previous_kernel()
+
+    request, real, row, start, length, valid, offset = find_tile(
+        cu_seqlens, tl.program_id(0) // TILES, requests, tokens, BT, 1
+    )
+    if offset >= length:
+        return
+    steps = offset + tl.arange(0, BT)[:, None]
+    present = (steps < length) & inside
+    slot, padding, owned = request, False, False
+    if real:
+        found, padding, owned = find_slot(slots, request, pool_size, pad_slot)
+        slot = found.to(tl.int32)
+    if ~(owned & valid):
+        blank = tl.zeros([BT, BC], tl.float32) + filler(~real | (padding & valid))
+        store(out, (row, start + steps, channels), blank, present)
+        return
+
+    total = tl.zeros([BT, BC], tl.float32)
+    if bias is not None:
+        total += load(bias, (channels,), inside)
+    for back in tl.static_range(WIDTH):
+        earlier = load(x, (row, start + steps - back, channels), present & (steps >= back))
+        total += earlier * load(weight, (channels, WIDTH - 1 - back), inside)
+    if pool is not None and HISTORY > 0:
+        if offset == 0:
+            remembered = inside & resumes(has_state, request)
+            for age in tl.static_range(1, WIDTH):
+                tap = WIDTH - 1 - age - steps
+                input_then = load(pool, (slot, channels, HISTORY - age), remembered)
+                total += tl.where(tap >= 0, input_then * load(weight, (channels, tap), inside & (tap >= 0)), 0.0)
+            places = tl.arange(0, BH)[:, None]
+            source, kept = length - HISTORY + places, (places < HISTORY) & inside
+            old = load(pool, (slot, channels, HISTORY + source), kept & remembered & (source < 0))
+            new = tl.where(source < 0, old, load(x, (row, start + source, channels), kept & (source >= 0)))
+            tl.debug_barrier()  # every thread has read the old state
+            store(pool, (slot, channels, places), new, kept)
+    if SILU:
+        total *= sigmoid(total)
+    store(out, (row, start + steps, channels), total, present)
+
+
+class Tiles(NamedTuple):
+    tokens: int
+    channels: int
+    warps: int
+
+
+def choose_tiles(call: ConvCall) -> Tiles:
+    if call.cu_seqlens is None and call.x.shape[1] == 1:
+        return Tiles(1, 256, 4)
+    return Tiles(padded(call.weight.shape[1] - 1, 32), 128, 4)
+
+
+def _history(call: ConvCall) -> int:
+    return 0 if call.state is None else call.state.shape[2]
+
+
+def why_not(call: ConvCall) -> str | None:
+    history = max(_history(call), call.weight.shape[1] - 1)
+    if history > _MAX_HISTORY:
+        return f"a history of {history} inputs is above the kernel's {_MAX_HISTORY}"
+    return None
+
+
+def launch(call: ConvCall) -> None:
+    _, tokens, channels = call.x.shape
+    tiles = choose_tiles(call)
+    run(
+        _conv_kernel,
+        (count_tiles(call.cu_seqlens, call.x, tiles.tokens) * ceil_div(channels, tiles.channels),),
+        call.x.device,
+        view(call.x),
+        view(call.weight),
+        view(call.bias),
+        view(call.out),
+        view(call.state),
+        view(call.slots),
+        view(call.has_state),
+        view(call.cu_seqlens),
+        count_requests(call.cu_seqlens, call.x),
+        tokens,
+        0 if call.state is None else call.state.shape[0],
+        call.pad_slot,
+        CHANNELS=channels,
+        WIDTH=call.weight.shape[1],
+        HISTORY=_history(call),
+        SILU=call.silu,
+        BT=tiles.tokens,
+        BC=tiles.channels,
+        BH=padded(_history(call)),
+        num_warps=tiles.warps,
+    )

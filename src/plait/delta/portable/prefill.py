@@ -1,0 +1,124 @@
+"""Chunked prefill of the delta rule: chooses tiles, allocates scratch, and launches `prepare` and then `scan`."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from plait.core.portable.launch import ceil_div, describe, padded, run
+from plait.core.portable.ragged import count_requests, count_tiles
+from plait.core.portable.views import view
+from plait.delta.calls import PrefillCall
+from plait.delta.portable.gates import gates_of, is_per_channel
+from plait.delta.portable.prepare import Prepared, prepare_kernel
+from plait.delta.portable.scan import States, scan_kernel
+
+_MAX_KEY_DIM = 256
+
+
+class Tiles(NamedTuple):
+    chunk: int  # tokens
+    channel_slice: int  # channels of KDA's gate that `prepare` takes at a time
+    prepare_warps: int
+    prepare_stages: int
+    prepare_registers: int | None
+    rows: int  # of the state, for each program of the scan
+    scan_warps: int
+    scan_stages: int
+
+
+def choose_tiles(call: PrefillCall) -> Tiles:
+    gpu, block_k = describe(call.q.device), padded(call.k.shape[3], 16)
+    block_v = padded(call.v.shape[3], 16)
+    if call.q.dtype == torch.float32:  # without tensor cores, small chunks do the least arithmetic
+        return Tiles(16, min(32, block_k), 4, 1, None, min(32, block_v), 4, 1)
+    roomy = gpu.shared_memory >= 160 << 10
+    chunk = (64 if roomy else 32) // ceil_div(block_k, 128)
+    rows = min(64 // ceil_div(block_k, 128), block_v)
+    return Tiles(chunk, min(32, block_k), 4, 2, None, rows, 4, 2)
+
+
+def _safe_block(call: PrefillCall, chunk: int) -> int:
+    """The most tokens over which KDA's decay stays within exp(+-80) of its value at their middle."""
+    strongest = 20.0 if call.lower_bound is None else -call.lower_bound
+    return min(chunk, 32 if strongest <= 5 else 16 if strongest <= 10 else 8)
+
+
+def why_not(call: PrefillCall) -> str | None:
+    if call.k.shape[3] > _MAX_KEY_DIM:
+        return f"the key size {call.k.shape[3]} is above the kernel's {_MAX_KEY_DIM}"
+    return None
+
+
+def _allocate(call: PrefillCall, tile_count: int, chunk: int, block_k: int) -> Prepared:
+    tokens, per_channel = call.v.shape[:3], is_per_channel(call)
+    tiles = (tile_count, call.v.shape[2])
+    return Prepared(
+        scores=view(call.q.new_empty(*tokens, chunk)),
+        writers=view(call.q.new_empty(*tokens, block_k)),
+        q=view(call.q.new_empty(*tokens, block_k) if per_channel else call.q),
+        k=view(call.q.new_empty(*tokens, block_k) if per_channel else call.k),
+        factors=None if per_channel else view(call.q.new_empty(*tiles, 2, chunk, dtype=torch.float32)),
+        decay=view(call.q.new_empty(*tiles, block_k, dtype=torch.float32)),
+    )
+
+
+def launch(call: PrefillCall) -> None:
+    _, tokens, heads, value_dim = call.v.shape
+    _, _, key_heads, key_dim = call.k.shape
+    tiles, block_k, device = choose_tiles(call), padded(key_dim, 16), call.q.device
+    requests, tile_count = count_requests(call.cu_seqlens, call.v), count_tiles(call.cu_seqlens, call.v, tiles.chunk)
+    prepared = _allocate(call, tile_count, tiles.chunk, block_k)
+    sizes = {"HEADS": heads, "K": key_dim, "V": value_dim, "C": tiles.chunk, "BK": block_k}
+    run(
+        prepare_kernel,
+        (tile_count * heads,),
+        device,
+        view(call.q),
+        view(call.k),
+        gates_of(call),
+        view(call.out),
+        view(call.cu_seqlens),
+        prepared,
+        call.scale,
+        requests,
+        tokens,
+        GROUP=heads // key_heads,
+        NORMALIZE=call.normalize_qk,
+        SAFE=_safe_block(call, tiles.chunk),
+        SLICE=tiles.channel_slice,
+        num_warps=tiles.prepare_warps,
+        num_stages=tiles.prepare_stages,
+        **({"maxnreg": tiles.prepare_registers} if tiles.prepare_registers else {}),
+        **sizes,
+    )
+    states = States(
+        view(call.state),
+        view(call.slots),
+        view(call.has_state),
+        view(call.chunk_states),
+        view(call.snapshot_states),
+        view(call.snapshot_chunk),
+        tl.constexpr(call.update_state),
+        tl.constexpr(call.compute_padding),
+    )
+    run(
+        scan_kernel,
+        (requests * heads * ceil_div(value_dim, tiles.rows),),
+        device,
+        view(call.v),
+        view(call.out),
+        view(call.cu_seqlens),
+        prepared,
+        states,
+        requests,
+        tokens,
+        0 if call.state is None else call.state.shape[0],
+        call.pad_slot,
+        0 if call.chunk_states is None else call.chunk_states.shape[0],
+        GROUP=1 if is_per_channel(call) else heads // key_heads,
+        BV=tiles.rows,
+        STAGES=tiles.scan_stages,
+        num_warps=tiles.scan_warps,
+        **sizes,
+    )

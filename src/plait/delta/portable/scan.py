@@ -1,0 +1,121 @@
+"""The serial part of a prefill. A program carries some rows of one head's state through one request, in registers.
+
+For each chunk, with the operands that `prepare` wrote:
+
+    R^T = V^T - S K^T        O^T = S Q^T + R^T scores^T        S' = S * decay + R^T writers
+
+Working transposed keeps S and R on the left of every product, where tensor cores read registers. Only two of the four
+products lie on the chain from one chunk to the next, and no state goes to memory unless it is asked for.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from plait.core.portable.launch import follow_previous_kernel, kernel
+from plait.core.portable.numerics import dot, narrow, widen
+from plait.core.portable.ragged import first_tile, longest_first, request_span, tiles_before
+from plait.core.portable.views import View, fetch, load, store, within
+from plait.delta.calls import SNAPSHOT_TOKENS
+from plait.delta.portable.prepare import Prepared
+from plait.delta.portable.slots import filler, find_slot, resumes
+
+_SPACING = tl.constexpr(SNAPSHOT_TOKENS)
+
+
+class States(NamedTuple):
+    pool: View | None
+    slots: View | None
+    has_state: View | None
+    every_chunk: View | None
+    snapshots: View | None
+    snapshot_chunk: View | None
+    update: tl.constexpr
+    compute_padding: tl.constexpr
+
+
+@kernel
+def scan_kernel(
+    v: View,
+    out: View,
+    cu_seqlens: View | None,
+    prepared: Prepared,
+    states: States,
+    requests: int,
+    tokens: int,
+    pool_size: int,
+    pad_slot: int,
+    chunk_rows: int,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (V + BV - 1) // BV
+    DTYPE: tl.constexpr = v.base.dtype.element_ty
+    head = tl.program_id(0) // TILES % HEADS
+    values, channels = tl.program_id(0) % TILES * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
+    in_v = values < V if V % BV else tl.full([BV], 1, tl.int1)
+    in_k, steps = within(channels, K), tl.arange(0, C)
+    cells, in_state = (head, values[:, None], channels), in_v[:, None] & in_k
+    follow_previous_kernel()
+
+    request = longest_first(cu_seqlens, tl.program_id(0) // (TILES * HEADS), requests, tokens)
+    row, start, length, valid = request_span(cu_seqlens, request, requests, tokens)
+    slot, padding, owned = find_slot(states.slots, request, pool_size, pad_slot)
+    skipped = padding & (not states.compute_padding)
+    in_range = padding | owned
+    if states.every_chunk is not None:
+        first_row = tiles_before(cu_seqlens, request, tokens, _SPACING)
+        in_range &= first_row + tl.cdiv(length, _SPACING) <= chunk_rows
+    if states.snapshots is not None:
+        snapshot_at = fetch(states.snapshot_chunk, (request,), None)
+        in_range &= snapshot_at <= length // _SPACING
+        snapshot_at = tl.maximum(snapshot_at, -1).to(tl.int32) * _SPACING
+    if skipped | ~(valid & in_range):
+        blank = tl.zeros([C, BV], tl.float32) + filler(skipped & valid)
+        for offset in range(0, length, C):
+            present = (offset + steps < length)[:, None] & in_v[None, :]
+            store(out, (row, (start + offset + steps)[:, None], head, values[None, :]), blank, present)
+        return
+
+    if states.pool is None:
+        state = tl.zeros([BV, BK], tl.float32)
+    else:
+        state = load(states.pool, (slot,) + cells, in_state & owned & resumes(states.has_state, request))
+    tile = first_tile(cu_seqlens, request, start, tokens, C, 1)
+    for chunk in tl.range(0, tl.cdiv(length, C), num_stages=STAGES):
+        offset = chunk * C
+        rows, in_rows = (start + offset + steps)[:, None], (offset + steps < length)[:, None]
+        key = fetch(prepared.k, (row, rows, head // GROUP, channels), in_rows & in_k)
+        query = fetch(prepared.q, (row, rows, head // GROUP, channels), in_rows & in_k)
+        value = fetch(v, (row, rows, head, values[None, :]), in_rows & in_v[None, :])
+        scores = fetch(prepared.scores, (row, rows, head, steps[None, :]), in_rows)
+        writers = fetch(prepared.writers, (row, rows, head, channels), in_rows)
+        decay = load(prepared.decay, (tile + chunk, head, tl.arange(0, BK)), None)
+        if states.every_chunk is not None:
+            wanted = in_state if C == _SPACING else in_state & (offset % _SPACING == 0)
+            store(states.every_chunk, (first_row + offset // _SPACING,) + cells, state, wanted)
+        if states.snapshots is not None:
+            if offset == snapshot_at:
+                store(states.snapshots, (request,) + cells, state, in_state)
+
+        operand = narrow(state, DTYPE)
+        recalled, answer = dot(operand, tl.trans(key), None), dot(operand, tl.trans(query), None)
+        if prepared.factors is not None:
+            answer *= load(prepared.factors, (tile + chunk, head, 0, steps), None)[None, :]
+            recalled *= load(prepared.factors, (tile + chunk, head, 1, steps), None)[None, :]
+        residual = narrow(widen(tl.trans(value)) - recalled, DTYPE)
+        answer = dot(residual, tl.trans(scores), answer)
+        state = dot(residual, writers, state * decay[None, :])
+        store(out, (row, rows, head, values[None, :]), tl.trans(narrow(answer, DTYPE)), in_rows & in_v[None, :])
+
+    if states.snapshots is not None:
+        store(states.snapshots, (request,) + cells, state, in_state & (snapshot_at == length))
+    if states.pool is not None and states.update:
+        store(states.pool, (slot,) + cells, state, in_state & owned & (length > 0))

@@ -1,0 +1,1 @@
+"""Triton kernels, a file for each."""

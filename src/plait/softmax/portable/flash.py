@@ -1,0 +1,219 @@
+"""The attention kernel: an online softmax over dense, packed or paged keys, for prefill and decode alike.
+
+A program takes BM rows of one KV head, and one split of the keys that they see. A row is a (token, query head) pair, so
+a GQA group shares every key that is loaded. Keys that none of the rows sees are never read; scores are masked only in
+steps that some row sees in part. Prefill is bound by 2 (D + DV) FLOPs a pair, and decode by the cache's bytes.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from plait.core.portable.launch import follow_previous_kernel, kernel
+from plait.core.portable.numerics import LN_2, LOG2_E, dot, narrow, tanh
+from plait.core.portable.ragged import clamp, find_tile
+from plait.core.portable.views import View, at, fetch, load, store, within
+from plait.softmax.portable.pages import Pages, locate, pages_exist
+
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
+
+
+class Lengths(NamedTuple):
+    cu_seqlens_q: View | None
+    cu_seqlens_k: View | None
+    seqused_q: View | None
+    seqused_k: View | None
+    first_key: View | None
+
+
+class Results(NamedTuple):
+    out: View | None
+    lse: View | None
+    split_outs: View | None  # written in their place when there are several splits
+    split_lses: View | None
+
+
+@triton.jit
+def _shorten(length: tl.tensor, valid: tl.tensor, used: View | None, request: tl.tensor, real: tl.tensor) -> tl.tuple:
+    if used is not None:
+        wanted = fetch(used, (request,), real)
+        length = clamp(wanted, length)
+        valid &= length == wanted
+    return length, valid
+
+
+@triton.jit
+def _key_span(lengths: Lengths, request: tl.tensor, real: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+    """(start, count, valid) of the keys that a request uses."""
+    start, count, valid = 0, capacity, True
+    if lengths.cu_seqlens_k is not None:
+        own_start = fetch(lengths.cu_seqlens_k, (request,), real)
+        own_end = fetch(lengths.cu_seqlens_k, (request + 1,), real)
+        valid = (own_start >= 0) & (own_start <= own_end) & (own_end <= capacity)
+        start, count = clamp(own_start, capacity), clamp(own_end - own_start, capacity)
+    count, valid = _shorten(count, valid, lengths.seqused_k, request, real)
+    if lengths.first_key is not None:
+        skipped, valid = _shorten(count, valid, lengths.first_key, request, real)
+        start, count = start + skipped, count - skipped
+    return start, count, valid
+
+
+@triton.jit
+def _visible(
+    position: tl.tensor,
+    count: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """(first, end) of the keys that a query sees. Neither falls as the position rises."""
+    first, end = position - left, position + right + 1
+    if CHUNK > 0:
+        chunk_start = tl.maximum(position, 0) // CHUNK * CHUNK
+        first = tl.maximum(first, chunk_start)
+        end = tl.minimum(end, tl.where(position < 0, 0, chunk_start + CHUNK))
+    return clamp(first, count), clamp(end, count)
+
+
+@triton.jit
+def _columns(x: View, index: tl.tuple, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, WIDTH)[None, :]
+    return fetch(x, index + (FIRST + columns,), mask & within(columns, END - FIRST))
+
+
+@triton.jit
+def _descriptor(x: View, row: tl.tensor, first: tl.tensor, count: tl.tensor, head: tl.tensor, DIM: tl.constexpr, BN: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.make_tensor_descriptor(at(x, (row, first, head)), [tl.maximum(count, 1), DIM], [x.strides[1], 1], [BN, WIDTH])
+
+
+@kernel
+def flash_kernel(
+    q: View,
+    k: View,
+    v: View,
+    lengths: Lengths,
+    pages: Pages | None,
+    sinks: View | None,
+    results: Results,
+    scale: float,
+    softcap: float | None,
+    left: int,
+    right: int,
+    requests: int,
+    tokens: int,
+    capacity: int,
+    page_count: int,
+    GROUP: tl.constexpr,
+    CHUNK: tl.constexpr,
+    POSITIVE_SCALE: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BD: tl.constexpr,
+    BD_REST: tl.constexpr,
+    BDV: tl.constexpr,
+    STAGES: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # under a causal mask the last tiles are the longest
+    follow_previous_kernel()
+
+    request, real, row, start, length, valid, offset = find_tile(
+        lengths.cu_seqlens_q, tile, requests, tokens, BM, GROUP
+    )
+    if offset >= length * GROUP:
+        return
+    rows = offset + tl.arange(0, BM)
+    step, head = rows // GROUP, kv_head * GROUP + rows % GROUP
+    index, in_rows = (row, (start + step)[:, None], head[:, None]), (step < length)[:, None]
+    query = _columns(q, index, in_rows, 0, min(D, BD), BD)
+    if BD_REST > 0:
+        query_rest = _columns(q, index, in_rows, BD, D, BD_REST)
+
+    used, valid = _shorten(length, valid, lengths.seqused_q, request, real)
+    used = tl.where(real, used, 0)
+    key_start, key_count, keys_valid = _key_span(lengths, request, real, capacity)
+    valid &= keys_valid
+    shift, first_step = key_count - used, offset // GROUP
+    first, common_end = _visible(first_step + shift, key_count, left, right, CHUNK)
+    common_first, end = _visible(tl.minimum((offset + BM - 1) // GROUP, used - 1) + shift, key_count, left, right, CHUNK)
+    row_first, row_end = _visible(step + shift, key_count, left, right, CHUNK)
+    end = tl.where(valid & (first_step < used), tl.maximum(end, first), first)
+    share = tl.cdiv(tl.cdiv(end - first, BN), splits) * BN
+    first += split * share
+    end = tl.minimum(end, first + share)
+
+    PAGED: tl.constexpr = pages is not None and pages.size > 0
+    key_row = request if lengths.cu_seqlens_k is None else 0
+    if PAGED:
+        valid &= pages_exist(pages, request, key_start + first, key_start + end, page_count)
+    elif pages is not None:
+        key_row = fetch(pages.table, (request, 0), first < end)
+        valid &= (first >= end) | ((key_row >= 0) & (key_row < page_count))
+    end = tl.where(valid, end, first)
+    if TMA:
+        k_tiles = _descriptor(k, key_row, key_start + first, end - first, kv_head, D, BN, BD)
+        if BD_REST > 0:
+            k_rest_tiles = _descriptor(k, key_row, key_start + first, end - first, kv_head, D, BN, BD_REST)
+        v_tiles = _descriptor(v, key_row, key_start + first, end - first, kv_head, DV, BN, BDV)
+
+    # A positive scale commutes with the maximum, and then costs nothing: it joins the exponent's subtraction.
+    LATE_SCALE: tl.constexpr = POSITIVE_SCALE and softcap is None
+    to_base_2 = (scale if LATE_SCALE else 1.0) * LOG2_E
+    top, total = tl.full([BM], _NO_SCORE, tl.float32), tl.zeros([BM], tl.float32)
+    mix = tl.zeros([BM, BDV], tl.float32)
+    for here in tl.range(first, end, BN, num_stages=STAGES):
+        keys = here + tl.arange(0, BN)
+        if TMA:
+            key = k_tiles.load([here - first, 0])
+            if BD_REST > 0:
+                key_rest = k_rest_tiles.load([here - first, BD])
+            value = v_tiles.load([here - first, 0])
+        else:
+            if PAGED:
+                page, place = locate(pages, request, key_start + keys, keys < end)
+                where = (page[:, None], place[:, None], kv_head)
+            else:
+                where = (key_row, (key_start + keys)[:, None], kv_head)
+            key = _columns(k, where, (keys < end)[:, None], 0, min(D, BD), BD)
+            if BD_REST > 0:
+                key_rest = _columns(k, where, (keys < end)[:, None], BD, D, BD_REST)
+            value = _columns(v, where, (keys < end)[:, None], 0, DV, BDV)
+
+        scores = dot(query, tl.trans(key), None)
+        if BD_REST > 0:
+            scores = dot(query_rest, tl.trans(key_rest), scores)
+        if softcap is not None:
+            scores = softcap * tanh(scores * (scale / softcap))
+        elif not LATE_SCALE:
+            scores *= scale
+        if (here < common_first) | (here + BN > common_end):
+            seen = (keys[None, :] >= row_first[:, None]) & (keys[None, :] < tl.minimum(row_end, end)[:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
+        shares, kept = tl.exp2(scores * to_base_2 - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * kept + tl.sum(shares, 1)
+        mix = dot(narrow(shares, value.dtype), value, mix * kept[:, None])
+        top = new_top
+
+    if sinks is not None:
+        sink = tl.where(split == 0, load(sinks, (head,), None) * LOG2_E, -float("inf"))
+        new_top = tl.maximum(top, sink)
+        kept = tl.exp2(top - new_top)
+        mix *= kept[:, None]
+        total, top = total * kept + tl.exp2(sink - new_top), new_top
+    answered = (step < used) & (total != 0)
+    broken = real & ~valid
+    lse = tl.where(broken, float("nan"), tl.where(answered, (top + tl.log2(total)) * LN_2, -float("inf")))[:, None]
+    mix = tl.where((answered & ~broken)[:, None], mix * (1.0 / total)[:, None], tl.where(broken, float("nan"), 0.0))
+    columns = tl.arange(0, BDV)[None, :]
+    if splits == 1:
+        store(results.out, index + (columns,), mix, in_rows & within(columns, DV))
+        if results.lse is not None:
+            store(results.lse, index, lse, in_rows)
+    else:
+        store(results.split_outs, (split,) + index + (columns,), mix, in_rows & within(columns, DV))
+        store(results.split_lses, (split,) + index, lse, in_rows)

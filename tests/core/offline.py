@@ -1,0 +1,156 @@
+"""Compiles the Triton kernels for a GPU that is not here. `python -m tests.core.offline TARGET` prints what they use.
+
+A stand-in driver lets the ordinary host code run on CPU tensors, up to and including Triton's shared-memory check.
+"""
+
+import contextlib
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import plait
+from plait.core.portable.launch import describe
+
+TARGETS = {  # each with the shared memory that one block may use
+    "sm80": (GPUTarget("cuda", 80, 32), 166912),
+    "sm89": (GPUTarget("cuda", 89, 32), 101376),
+    "sm90": (GPUTarget("cuda", 90, 32), 232448),
+    "sm100": (GPUTarget("cuda", 100, 32), 232448),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
+}
+
+
+def stand_in_driver(name):
+    target, shared = TARGETS[name]
+    return SimpleNamespace(
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": shared, "multiprocessor_count": 132},
+            load_binary=lambda *arguments: (1, 1, 0, 0, 1024),
+            unload_module=lambda module: None,
+        ),
+        get_current_device=lambda: name,  # Triton keys its caches by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+        launcher_cls=lambda source, metadata: lambda *arguments: None,
+    )
+
+
+@contextlib.contextmanager
+def offline(name):
+    """Yields the list of kernels launched inside the block. None of them runs."""
+    launched, run = [], triton.runtime.JITFunction.run
+
+    def record(*arguments, **options):
+        launched.append(run(*arguments, **options))
+        return launched[-1]
+
+    triton.runtime.driver.set_active(stand_in_driver(name))
+    describe.cache_clear()
+    with (
+        mock.patch.object(triton.runtime.JITFunction, "run", record),
+        mock.patch("plait.core.op.why_not_triton", return_value=None),
+        mock.patch("plait.core.op.reads_values", return_value=False),
+        plait.use_backend("triton"),
+    ):
+        yield launched
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def index(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention(dim, value_dim, tokens, dtype=torch.bfloat16, page=None, **options):
+    q, keys = empty(tokens, 8, dim, dtype=dtype), (64, page) if page else (4096,)
+    k, v = empty(*keys, 2, dim, dtype=dtype), empty(*keys, 2, value_dim, dtype=dtype)
+    if page:
+        plait.paged_attention(q, k, v, index(2, 64), index(2), cu_seqlens_q=index(3), causal=True, **options)
+    else:
+        plait.attention(q, k, v, cu_seqlens_q=index(3), cu_seqlens_k=index(3), causal=True, **options)
+
+
+def delta_inputs(tokens, key_dim, value_dim, kind, dtype):
+    channels = () if kind == "gdn" else (key_dim,)
+    gate = plait.Gate(torch.empty(4), torch.empty(4, *channels), -5.0 if kind == "bounded kda" else None)
+    shapes = [(2, key_dim), (2, key_dim), (4, value_dim), (4, *channels), (4,)]
+    tensors = [empty(tokens, *shape, dtype=dtype) for shape in shapes]
+    return [*tensors, torch.empty(3, 4, value_dim, key_dim)], {"gate": gate, "beta_gate": "sigmoid", "slots": index(2)}
+
+
+def prefill(key_dim, value_dim, kind, dtype=torch.bfloat16, snapshots=False, tokens=512):
+    tensors, options = delta_inputs(tokens, key_dim, value_dim, kind, dtype)
+    if snapshots:
+        options["chunk_states"] = empty(10, 4, value_dim, key_dim)
+        options["snapshot"] = plait.Snapshot(torch.empty(2, 4, value_dim, key_dim), index(2))
+    plait.delta_prefill(*tensors, cu_seqlens=index(3), has_state=index(2), **options)
+
+
+def decode(key_dim, value_dim, kind, ring=False):
+    tensors, options = delta_inputs(2, key_dim, value_dim, kind, torch.bfloat16)
+    if ring:
+        g = torch.empty(3, 4, 16, *tensors[3].shape[2:])
+        d, k = torch.empty(3, 4, 16, value_dim), torch.empty(3, 2, 16, key_dim)
+        options["ring"] = plait.ReplayRing(d, k, g, index(2), index(2))
+    plait.delta_decode(*tensors, **options)
+
+
+def residual(tokens):
+    prefix, addend, weight = empty(tokens, 7168), empty(tokens, 7168), empty(7168)
+    plait.attn_residual(prefix, empty(tokens, 8, 7168), weight, weight, nvb=7, addend=addend, write_prefix=True)
+
+
+def conv(tokens, **options):
+    plait.causal_conv(empty(tokens, 1024), empty(1024, 4), empty(1024), empty(3, 1024, 3), slots=index(2), **options)
+
+
+def append():
+    k, v = empty(2, 3, 2, 192), empty(2, 3, 2, 128)
+    plait.append_kv(k, v, empty(4, 16, 2, 192), empty(4, 16, 2, 128), index(2, 2), index(2))
+
+
+# Every kernel, at the sizes that need the most shared memory under each rule for choosing tiles.
+CASES = {
+    "attention 128": lambda: attention(128, 128, 1024),
+    "attention 192/128": lambda: attention(192, 128, 1024),
+    "attention 256": lambda: attention(256, 256, 1024),
+    "attention 256 fp32": lambda: attention(256, 256, 1024, torch.float32),
+    "paged prefill": lambda: attention(256, 256, 1024, page=528, softcap=30.0, sinks=empty(8), return_lse=True),
+    "paged decode": lambda: attention(256, 256, 2, page=16),
+    "append": append,
+    "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),
+    "gdn prefill 96/192": lambda: prefill(96, 192, "gdn", torch.float16),
+    "kda prefill": lambda: prefill(128, 128, "bounded kda"),
+    "kda prefill 256": lambda: prefill(256, 256, "kda", snapshots=True),
+    "kda prefill fp32": lambda: prefill(128, 128, "kda", torch.float32),
+    "gdn decode": lambda: decode(128, 128, "gdn"),
+    "kda decode": lambda: decode(256, 256, "bounded kda"),
+    "gdn replay": lambda: decode(96, 192, "gdn", ring=True),
+    "kda replay": lambda: decode(128, 128, "kda", ring=True),
+    "conv prefill": lambda: conv(100, cu_seqlens=index(3)),
+    "conv decode": lambda: conv(2),
+    "norm": lambda: plait.gated_norm(empty(5, 4, 128), empty(5, 4, 128), empty(128)),
+    "residual decode": lambda: residual(1),
+    "residual prefill": lambda: residual(512),
+}
+
+
+def shared_memory_by_case(name):
+    used = {}
+    with offline(name) as launched:
+        for label, case in CASES.items():
+            launched.clear()
+            case()
+            used[label] = {kernel.name: kernel.metadata.shared for kernel in launched}
+    return used
+
+
+if __name__ == "__main__":
+    print(json.dumps(shared_memory_by_case(sys.argv[1]), indent=1))
