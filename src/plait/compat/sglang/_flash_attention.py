@@ -80,18 +80,18 @@ def flash_attn_varlen_func(
         x = _flash.usual_ranks(
             _VARLEN, q, k, v, out, packed_q=cu_seqlens_q is not None, packed_k=packed_k, cached=paged
         )
-        options = PagedOptions(
-            cu_seqlens_q=cu_seqlens_q,
-            seqused_q=seqused_q,
-            causal=causal,
-            window=_window(_VARLEN, window_size, causal, ver),
-            chunk=attention_chunk or None,
-            scale=softmax_scale,
-            softcap=softcap,
-            sinks=sinks,
-            num_splits=_flash.forced_splits(num_splits),
-            out=x.out,
-        )
+        options: PagedOptions = {
+            "cu_seqlens_q": cu_seqlens_q,
+            "seqused_q": seqused_q,
+            "causal": causal,
+            "window": _window(_VARLEN, window_size, causal, ver),
+            "chunk": attention_chunk or None,
+            "scale": softmax_scale,
+            "softcap": softcap,
+            "sinks": sinks,
+            "num_splits": _flash.forced_splits(num_splits),
+            "out": x.out,
+        }
         if page_table is None:
             result = attention(
                 x.q, x.k, x.v, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k, return_lse=return_softmax_lse, **options
@@ -166,18 +166,18 @@ def flash_attn_with_kvcache(
         refuse(_KVCACHE, "with a page_table, pass page_table[cache_batch_idx]", cache_batch_idx=cache_batch_idx)
     with on_behalf_of(_KVCACHE, _ROW_ALIASES if page_table is None else _KVCACHE_ALIASES, input_error):
         x = _flash.usual_ranks(_KVCACHE, q, k_cache, v_cache, out, packed_q=cu_seqlens_q is not None, cached=True)
-        options = PagedOptions(
-            cu_seqlens_q=cu_seqlens_q,
-            first_key=cache_leftpad,
-            causal=causal,
-            window=_window(_KVCACHE, window_size, causal, ver),
-            chunk=attention_chunk or None,
-            scale=softmax_scale,
-            softcap=softcap,
-            sinks=sinks,
-            num_splits=_flash.forced_splits(num_splits),
-            out=x.out,
-        )
+        options: PagedOptions = {
+            "cu_seqlens_q": cu_seqlens_q,
+            "first_key": cache_leftpad,
+            "causal": causal,
+            "window": _window(_KVCACHE, window_size, causal, ver),
+            "chunk": attention_chunk or None,
+            "scale": softmax_scale,
+            "softcap": softcap,
+            "sinks": sinks,
+            "num_splits": _flash.forced_splits(num_splits),
+            "out": x.out,
+        }
         appends = k is not None or v is not None
         if page_table is None:
             requests = x.q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.numel() - 1

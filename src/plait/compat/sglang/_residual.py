@@ -26,11 +26,11 @@ def attn_res_fused_tma(
     `write_prefix` also copies `prefix_sum` to `bank[:, nvb]`. Tensors are contiguous bf16, and `cw` may be fp32.
     """
     function = "attn_res_fused_tma"
-    if bank.dim() == 3 and not 0 <= nvb <= (most := bank.shape[1] - bool(write_prefix)):
+    if bank.dim() == 3 and not 0 <= nvb <= bank.shape[1] - write_prefix:
         fail(
             function,
-            f"nvb must be in [0, {most}], got {nvb}",
-            f"it counts the valid rows of bank, which has {bank.shape[1]} and needs one more for write_prefix",
+            f"nvb must be in [0, {bank.shape[1] - write_prefix}], got {nvb}",
+            f"it counts the valid rows of bank, which has {bank.shape[1]}; write_prefix needs a free row after them",
         )
     for name, x in (("prefix_sum", prefix_sum), ("bank", bank), ("cw", cw), ("ow", ow), ("out", out)):
         if not x.is_contiguous() or not (x.dtype == torch.bfloat16 or (name == "cw" and x.dtype == torch.float32)):
