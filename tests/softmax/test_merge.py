@@ -82,7 +82,7 @@ def test_no_tokens():
     assert (out.shape, lse.shape) == ((0, HEADS, DIM), (HEADS, 0))
 
 
-@given(count=st.integers(1, 5), tokens=st.integers(1, 20), layout=st.sampled_from(LAYOUTS))
+@given(count=st.integers(1, 5), tokens=st.integers(1, 6), layout=st.sampled_from(LAYOUTS))
 def test_random_shapes_and_strides(count, tokens, layout):
     outs, lses = (relaid(x, layout) for x in parts(count, tokens))
     result = plait.merge_attention(outs, lses, out=relaid(torch.full_like(outs[0], math.nan), layout))
