@@ -1,0 +1,118 @@
+"""Delta-rule prefill of packed sequences, with an fp32 state in and out, and q and k normalised by the kernel."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+import plait
+from plait.bench.families.base import Case, Random, Sample, Step, spread
+from plait.reference import delta as reference
+
+LOWER_BOUND = -5.0
+GDN_DECAY_RATES = (1e-4, 0.03, 0.5)  # a third of the heads hardly forget, as trained heads do
+REFERENCE_TOKENS = 128
+END_TOKENS = 16
+CHUNK = 64
+
+
+class PrefillInputs(NamedTuple):
+    q: Tensor  # [1, tokens, key_heads, dim]
+    k: Tensor
+    v: Tensor
+    g: Tensor  # final for GDN and raw for KDA, like beta
+    beta: Tensor
+    state: Tensor
+    cu_seqlens: Tensor
+    slots: Tensor
+    gate: plait.Gate | None
+
+    def options(self) -> dict[str, Any]:
+        return {"gate": self.gate, "beta_gate": "sigmoid" if self.gate else None}
+
+
+@dataclass(frozen=True)
+class PrefillCase(Case[PrefillInputs]):
+    """A step returns `(out, final states)`."""
+
+    rule: Literal["gdn", "kda"]
+    key_heads: int
+    value_heads: int
+    lengths: tuple[int, ...]
+    dim: int = 128
+
+    @property
+    def family(self) -> str:
+        return f"{self.rule}-prefill"
+
+    @property
+    def name(self) -> str:
+        heads = f"{self.key_heads}/{self.value_heads}" if self.rule == "gdn" else f"{self.value_heads}"
+        return f"{heads} mixed" if len(set(self.lengths)) > 1 else f"{heads} {len(self.lengths)}x{self.lengths[0]}"
+
+    @property
+    def nbytes(self) -> int:
+        rows = 2 * self.key_heads + (3 if self.rule == "kda" else 2) * self.value_heads
+        return sum(self.lengths) * rows * self.dim * 2 + 2 * len(self.lengths) * self.value_heads * self.dim**2 * 4
+
+    @property
+    def flops(self) -> int:
+        # For each token and head: three products with the state, and four within the chunk.
+        return sum(self.lengths) * self.value_heads * 2 * self.dim * (3 * self.dim + 4 * CHUNK)
+
+    def inputs(self, device: str) -> PrefillInputs:
+        random, tokens, heads, dim = Random(device), sum(self.lengths), self.value_heads, self.dim
+        q, k, v = (random.normal(1, tokens, count, dim) for count in (self.key_heads, self.key_heads, heads))
+        state = random.normal(len(self.lengths), heads, dim, dim, dtype=torch.float32)
+        if self.rule == "gdn":
+            rates = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads]
+            g = -rates * softplus(random.normal(1, tokens, heads, dtype=torch.float32))
+            beta, gate = random.uniform(1, tokens, heads), None
+        else:
+            g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
+            gate = plait.Gate(random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3, LOWER_BOUND)
+        cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
+        slots = torch.arange(len(self.lengths), dtype=torch.int32, device=device)
+        return PrefillInputs(q, k, v, g, beta, state, cu_seqlens, slots, gate)
+
+    def plait_step(self, x: PrefillInputs) -> Step:
+        return lambda layer: (
+            plait.delta_prefill(*x[:6], cu_seqlens=x.cu_seqlens, slots=x.slots, **x.options()),
+            x.state,
+        )
+
+    def expected(self, x: PrefillInputs, layer: int) -> Sample:
+        """The reference takes a Python step for each token, so it gives only the start. The fp32 `torch` backend,
+        which the tests hold to the reference, gives the rest."""
+        keys, values = self._sampled_heads()
+        tokens = [t[:, :, keys].float() for t in (x.q, x.k)] + [t[:, :, values].float() for t in (x.v, x.g, x.beta)]
+        state, options = x.state[:, values], x.options()
+        if x.gate:
+            A_log, dt_bias, _ = options["gate"]
+            options["gate"] = plait.Gate(A_log[values], dt_bias.view(-1, self.dim)[values], LOWER_BOUND)
+        start = reference.delta_prefill(*(t[:, : self._start] for t in tokens), state[:1].clone(), **options)
+        with plait.use_backend("torch"):
+            out = plait.delta_prefill(*tokens, state, cu_seqlens=x.cu_seqlens, **options)
+        return self._parts(out, state) | {"the start": start}
+
+    def sample(self, x: PrefillInputs, layer: int, result: tuple[Tensor, Tensor]) -> Sample:
+        _, values = self._sampled_heads()
+        out, state = result
+        return self._parts(out.view_as(x.v)[:, :, values], state[:, values])
+
+    def _sampled_heads(self) -> tuple[list[int], list[int]]:
+        """A few key heads, and the value heads that use them."""
+        group, keys = self.value_heads // self.key_heads, spread(self.key_heads)
+        return keys, [key * group + member for key in keys for member in range(group)]
+
+    @property
+    def _start(self) -> int:
+        return min(REFERENCE_TOKENS, self.lengths[0])
+
+    def _parts(self, out: Tensor, state: Tensor) -> Sample:
+        # Apart, since a few wrong tokens would be lost in the norm of a long output.
+        ends = torch.cat([sequence[:, -END_TOKENS:] for sequence in out.split(list(self.lengths), 1)], 1)
+        return {"the start": out[:, : self._start], "the output": out, "the end": ends, "the final state": state}

@@ -1,0 +1,69 @@
+"""Imports SGLang's kernel modules without its serving runtime, whose dependencies need not be installed."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+KERNELS = "sglang.kernels.ops.attention"
+RESIDUAL = "sglang.srt.layers.attn_residual"  # the one part of the runtime that holds kernels which are timed
+
+# Packages whose files are used, but whose __init__ would import the runtime.
+_BARE = ("sglang", "sglang.kernels", "sglang.kernels.ops", KERNELS)
+# Without its CUDA module KDA decode takes the Triton kernel, which is as fast on Hopper and needs no nvcc.
+_HOLLOW = ("sglang.srt", "sglang.utils", "sglang.kernels.jit", f"{KERNELS}.kda_packed_decode")
+
+
+class _Hollow(ModuleType):
+    """What the timed kernels ask of the runtime are questions, such as `is_npu()`, whose answer is no."""
+
+    torch_release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *arguments, **keywords: False
+
+
+class _Finder(MetaPathFinder, Loader):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        location = self._root.joinpath(*name.split(".")[1:])
+        if name == RESIDUAL:
+            return importlib.util.spec_from_file_location(name, location.with_suffix(".py"))
+        if name in _BARE or any(name == hollow or name.startswith(f"{hollow}.") for hollow in _HOLLOW):
+            spec = ModuleSpec(name, self)
+            spec.submodule_search_locations = [str(location)]
+            return spec
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None if spec.name in _BARE else _Hollow(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+@functools.cache
+def _install() -> None:
+    if "sglang" in sys.modules:  # the process has the real runtime
+        return
+    spec = importlib.util.find_spec("sglang")
+    if spec is None or not spec.submodule_search_locations:
+        raise ModuleNotFoundError("No module named 'sglang'", name="sglang")
+    sys.meta_path.insert(0, _Finder(Path(next(iter(spec.submodule_search_locations)))))
+
+
+def load(module: str) -> ModuleType:
+    _install()
+    return importlib.import_module(module)

@@ -1,0 +1,147 @@
+"""Results as Markdown. Columns are padded, so it also reads well in a terminal."""
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+
+from plait.bench.peers import PLAIT
+from plait.bench.recorded import recorded_times, recorded_versions
+from plait.bench.results import Measurement, Results, Row
+
+Times = dict[str, float]  # microseconds by peer, on one case
+PORTABLE_PREFILL_PEERS = ("sglang", "fla")
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in (header, rule, *rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def _time(us: float | None) -> str:
+    return "-" if us is None else f"{us:.1f}" if us < 100 else f"{us:.0f}"
+
+
+def describe(result: Measurement | None) -> str:
+    if result is None or result.us is None:
+        return result.status if result else "-"
+    return _time(result.us) + ("" if result.graph else " (eager)")
+
+
+def _rate(row: Row, us: float) -> str:
+    return f"{row.flops / us / 1e6:.0f} TFLOP/s" if row.family == "attention" else f"{row.nbytes / us / 1e6:.2f} TB/s"
+
+
+def _speedup(row: Row, peers: Times, among: Sequence[str] | None = None) -> float | None:
+    """How many times faster plait is than the best of these peers."""
+    own, theirs = row.times().get(PLAIT), [us for name, us in peers.items() if among is None or name in among]
+    return min(theirs) / own if own and theirs else None
+
+
+def _ratio(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.2f}x"
+
+
+def _names(by_case: Sequence[dict]) -> list[str]:
+    return [name for name in dict.fromkeys(name for case in by_case for name in case) if name != PLAIT]
+
+
+def speedups(rows: Sequence[Row], peers: Sequence[Times]) -> dict[str, tuple[float, int]]:
+    """For each rival, the geometric mean of plait's speedup and the number of cases that both have a time for."""
+    names = _names(peers)
+    rivals: dict[str, Sequence[str]] = {name: [name] for name in names}
+    if rows[0].family.endswith("prefill") and set(PORTABLE_PREFILL_PEERS) <= set(names):
+        rivals[f"the better of {' and '.join(PORTABLE_PREFILL_PEERS)}"] = PORTABLE_PREFILL_PEERS
+    if len(names) > 1:
+        rivals["the best peer"] = names
+    means = {}
+    for rival, among in rivals.items():
+        if ratios := [ratio for row, times in zip(rows, peers, strict=True) if (ratio := _speedup(row, times, among))]:
+            means[rival] = geometric_mean(ratios), len(ratios)
+    return means
+
+
+def _means(title: str, rows: Sequence[Row], peers: Sequence[Times]) -> Iterator[str]:
+    if means := speedups(rows, peers):
+        cells = [[rival, _ratio(mean), f"{count} of {len(rows)}"] for rival, (mean, count) in means.items()]
+        yield _table([title, "Geometric mean", "Cases"], cells)
+
+
+def _measured(rows: Sequence[Row]) -> Iterator[str]:
+    names = _names([row.contenders for row in rows])
+    peers = [{name: us for name, us in row.times().items() if name != PLAIT} for row in rows]
+    cells = []
+    for row, times in zip(rows, peers, strict=True):
+        own, us = row.contenders.get(PLAIT), row.times().get(PLAIT)
+        cells.append(
+            [
+                row.case,
+                describe(own),
+                _rate(row, us) if us else "-",
+                _time(row.floor_us),
+                f"{row.floor_us / us:.0%}" if us else "-",
+                f"{own.error:.1e}" if own and own.error is not None else "-",
+                *(describe(row.contenders.get(name)) for name in names),
+                _ratio(_speedup(row, times)),
+            ]
+        )
+    yield _table(["Case", PLAIT, "Rate", "Floor", "Of floor", "Error", *names, "Against best"], cells)
+    if timed := [row for row in rows if PLAIT in row.times()]:
+        share = geometric_mean(row.floor_us / row.times()[PLAIT] for row in timed)
+        backends = ", ".join(sorted({row.contenders[PLAIT].backend for row in timed}))
+        yield f"Geometric mean of the share of the floor: {share:.0%}. Backend: {backends}."
+    yield from _means("Against", rows, peers)
+    problems: dict[str, list[str]] = {}
+    for row in rows:
+        for name, result in row.contenders.items():
+            if result.status != "ok":
+                problems.setdefault(f"{name} {result.status}: {result.message}", []).append(row.case)
+    if problems:
+        yield "\n".join(f"- {problem} ({', '.join(cases)})" for problem, cases in problems.items())
+
+
+def _recorded(card: str, rows: Sequence[Row]) -> Iterator[str]:
+    peers = [recorded_times(card, row) for row in rows]
+    if names := _names(peers):
+        cells = [
+            [row.case, *(_time(times.get(name)) for name in names), _ratio(_speedup(row, times))]
+            for row, times in zip(rows, peers, strict=True)
+        ]
+        yield _table(["Recorded earlier", *names, "Against best"], cells)
+        yield from _means("Against recorded", rows, peers)
+
+
+def _versions(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _blocks(results: Results) -> Iterator[str]:
+    card = results.card
+    yield (
+        f"{card.name}; {_versions(results.versions)}.\n"
+        f"Ceilings{', measured' if card.measured else ''}: {card.terabytes_per_s:.2f} TB/s, "
+        f"{card.teraflops_per_s:.0f} TFLOP/s, {card.launch_us:.1f} us for a launch.\n"
+        "Times are in microseconds. A ratio above 1 means that plait is faster."
+    )
+    if results.runs > 1:
+        yield f"Merged from {results.runs} runs."
+    if any(recorded_times(card.name, row) for row in results.rows):
+        yield f"Recorded figures are not from this run. They were taken with {_versions(recorded_versions())}."
+    if results.missing:
+        yield f"Missing peers: {', '.join(f'{name} ({why})' for name, why in results.missing.items())}."
+    for family, rows in results.families().items():
+        yield f"### {family}"
+        yield from _measured(rows)
+        yield from _recorded(card.name, rows)
+    if results.compile:
+        yield "### compile"
+        cells = [
+            [model, "failed", "-"] if done.seconds is None else [model, f"{done.seconds:.1f}", str(done.kernels)]
+            for model, done in results.compile.items()
+        ]
+        yield _table(["Model", "Seconds", "Kernels"], cells)
+        yield from (f"- {model} failed: {done.message}" for model, done in results.compile.items() if done.message)
+
+
+def markdown(results: Results) -> str:
+    return "\n\n".join(_blocks(results))

@@ -1,0 +1,54 @@
+"""A whole run: the chosen cases, models and peers, with a progress bar and a file that is always up to date."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from plait.bench.card import current_card
+from plait.bench.compile_time import Model, time_compile
+from plait.bench.families.base import Case
+from plait.bench.peers import PEERS, installed_versions
+from plait.bench.report import describe
+from plait.bench.results import Results
+from plait.bench.runner import Job, plan, run_jobs
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def _fill(results: Results, models: Mapping[str, Model], jobs: Sequence[Job], device: str) -> Iterator[str]:
+    """Adds one result at a time, and yields it in a few words."""
+    for name, model in models.items():
+        done = results.compile[name] = time_compile(model, device)
+        yield done.message or f"{done.seconds:.1f} s"
+    for (case, contender), result in zip(jobs, run_jobs(jobs, device), strict=True):
+        results.add(case, contender, result)
+        yield f"{describe(result)} {result.message or 'us'}"
+
+
+def run_suite(
+    cases: Sequence[Case], models: Mapping[str, Model], peers: Sequence[str], path: Path, device: str = "cuda"
+) -> Results:
+    wanted = [name for name in peers if any(case.has(name) for case in cases)]
+    missing = {name: why for name in wanted if (why := PEERS[name].why_missing())}
+    results = Results(current_card(), installed_versions(), missing=missing)
+    results.save(path)  # a path that cannot be written shows now, not after the first result
+
+    jobs = plan(cases, [name for name in wanted if name not in missing])
+    labels = [f"compile {name}" for name in models] + [f"{case.family} {case.name}, {name}" for case, name in jobs]
+    console, outcomes = Console(stderr=True), _fill(results, models, jobs, device)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # A thread that redraws the bar could hold up a launch between two timing events, so it is drawn between jobs.
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(labels))
+        for finished, label in enumerate(labels):
+            progress.update(task, description=label, completed=finished, refresh=True)
+            outcome = next(outcomes)
+            results.save(path)
+            if not console.is_terminal:
+                console.out(f"{finished + 1}/{len(labels)} {label}: {outcome}", highlight=False)
+    return results

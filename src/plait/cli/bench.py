@@ -1,0 +1,105 @@
+"""`plait bench`: times plait beside its peers, or shows the results of earlier runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from plait.bench.results import Results
+
+DEFAULT_JSON = Path("plait-bench.json")
+COMPILE = "compile"
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def _refuse(message: str) -> NoReturn:
+    typer.echo(f"plait bench: {message}", err=True)
+    raise typer.Exit(2)
+
+
+def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            _refuse(f"there is no {kind} {name!r}: use one of {', '.join(known)}")
+
+
+def _run(families: Sequence[str], peers: str | None, match: str, path: Path) -> "Results":
+    from plait.bench.compile_time import MODELS
+    from plait.bench.families import FAMILIES, cases
+    from plait.bench.peers import PEERS
+    from plait.bench.suite import has_gpu, run_suite
+
+    families = list(dict.fromkeys(families or (*FAMILIES, COMPILE)))
+    _require_known("family", families, (*FAMILIES, COMPILE))
+    names = list(PEERS) if peers is None else list(dict.fromkeys(name.strip() for name in peers.split(",")))
+    _require_known("peer", names, (*PEERS, "none"))
+    chosen = [case for family in families if family != COMPILE for case in cases(family) if match in case.name]
+    models = {name: model for name, model in MODELS.items() if COMPILE in families and match in name}
+    if not chosen and not models:
+        _refuse(f"no case of {', '.join(families)} has {match!r} in its name: change or drop --match")
+    if not has_gpu():
+        _refuse(
+            "timing needs a GPU, and PyTorch finds none: see `plait doctor`, or print saved results with --show FILE"
+        )
+    return run_suite(chosen, models, [name for name in names if name != "none"], path)
+
+
+def _load(files: Sequence[str]) -> "Results":
+    from plait.bench.results import ResultsError, load
+
+    if not files:
+        _refuse("--show needs a file: pass the JSON that a run wrote")
+    try:
+        return load([Path(file) for file in files])
+    except ResultsError as error:
+        _refuse(str(error))
+
+
+def bench(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FAMILY]...",
+            show_default="all",
+            help="gdn-prefill, kda-prefill, decode, replay, residual, attention, paged-decode or compile.",
+        ),
+    ] = None,
+    peers: Annotated[
+        str | None,
+        typer.Option(show_default="all that are installed", help="Peers to time, as in sglang,cudnn; or none."),
+    ] = None,
+    match: Annotated[str, typer.Option(help="Only the cases with this in their name.")] = "",
+    json: Annotated[Path | None, typer.Option(show_default=str(DEFAULT_JSON), help="Where the results go.")] = None,
+    plot: Annotated[Path | None, typer.Option(show_default="beside the JSON", help="A PNG, SVG or PDF file.")] = None,
+    show: Annotated[
+        bool, typer.Option("--show", help="Time nothing: merge, print and plot the JSON files given as arguments.")
+    ] = False,
+) -> None:
+    """Check and time plait's kernels on the GPU, beside the peers that are installed."""
+    from plait.bench.plot import draw
+    from plait.bench.report import markdown
+
+    path = json or DEFAULT_JSON
+    plot = plot or path.parent / f"{path.stem}.png"
+    if plot.suffix not in PLOT_SUFFIXES:
+        _refuse(f"--plot is {plot}, but must end in {', '.join(PLOT_SUFFIXES)}")
+    if show and (peers is not None or match):
+        _refuse("--show prints whole files: drop --peers and --match")
+    try:
+        results = _load(targets or []) if show else _run(targets or [], peers, match, path)
+        typer.echo(markdown(results))
+        if show and json:
+            results.save(json)
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        draw(results).savefig(plot)
+    except OSError as error:
+        _refuse(f"cannot write the results ({error}): choose another place with --json or --plot")
+    typer.echo(f"Wrote {plot}" if show and not json else f"Wrote {path} and {plot}", err=True)
+    if not show and (failures := results.plait_failures()):
+        typer.echo(
+            f"plait bench: plait was wrong or failed on {failures} of the cases: see the notes under the tables",
+            err=True,
+        )
+        raise typer.Exit(1)

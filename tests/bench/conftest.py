@@ -1,0 +1,54 @@
+"""Small cases of every kind, and a card with round ceilings."""
+
+import pytest
+import torch
+
+from plait.bench.card import Card
+from plait.bench.families import AttentionCase, DecodeCase, PagedDecodeCase, PrefillCase, ResidualCase
+
+SMALL = [
+    PrefillCase("gdn", 4, 8, (150, 7, 64), dim=32),
+    PrefillCase("kda", 4, 4, (150, 7, 64), dim=32),
+    DecodeCase("gdn", 2, 4, 5, torch.float32, dim=32),
+    DecodeCase("kda", 2, 2, 5, torch.bfloat16, dim=32),
+    DecodeCase("kda", 2, 2, 5, torch.float32, ring=16, dim=32),
+    ResidualCase(5, 4, hidden=96),
+    AttentionCase(4, 2, 48, 32, 2, 70, causal=True),
+    AttentionCase(4, 2, 32, 32, 2, 70),
+    PagedDecodeCase(4, 2, 32, 32, 3, 64),
+]
+
+
+@pytest.fixture(params=SMALL, ids=lambda case: f"{case.family} {case.name}")
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def small_cases():
+    return SMALL
+
+
+@pytest.fixture
+def card():
+    return Card("Test card", terabytes_per_s=1.0, teraflops_per_s=100.0, launch_us=2.0)
+
+
+@pytest.fixture
+def torch_backend(monkeypatch):
+    """The harness is what is tested here, so it gets the backend with nothing to compile, in subprocesses too."""
+    monkeypatch.setenv("PLAIT_BACKEND", "torch")
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Replaces the GPU's clock with one that always reads 32 us, and lists the work that it was given."""
+    runs = []
+
+    def clock(run):
+        run()
+        runs.append(run.__self__)
+        return 32.0
+
+    monkeypatch.setattr("plait.bench.timing.time_graph", clock)
+    return runs
