@@ -40,7 +40,7 @@ def _scores_per_channel(x: Tensor, k: Tensor, g: Tensor) -> Tensor:
 
 
 def run_chunk(state: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """The outputs and the next state. Operands are [requests, heads, tokens, channels], with a power of two of tokens."""
+    """The outputs and the next state. Operands are [requests, heads, a power of two of tokens, channels]."""
     q, k, v, g, beta = tokens
     scores = _scores_per_head if g.shape[-1] == 1 else _scores_per_channel
     both = torch.stack([q, k])

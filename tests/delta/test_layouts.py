@@ -1,0 +1,85 @@
+"""Every op takes any strides, and writes through views into the caller's storage."""
+
+import pytest
+import torch
+from hypothesis import given, settings, strategies
+
+import plait
+from tests.delta import cases
+from tests.delta.cases import Heads, check, decode_case, map_tensors, prefill_case
+from tests.support import DEVICE, randn
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+# On a GPU each example may be a new compilation.
+FEW = settings(max_examples=4 if DEVICE == "cpu" else 2)
+
+
+def one_of_each(rule, heads):
+    yield plait.delta_prefill, prefill_case(rule, [5, 3], slots=[2, 0], heads=heads)
+    yield plait.delta_decode, decode_case(rule, 2, slots=[2, 0], heads=heads)
+
+
+def count_nans_around(view):
+    return view._base.isnan().sum() - view.isnan().sum()
+
+
+def test_gaps_along_every_axis_are_left_alone(typical):
+    op, case = typical
+    case = map_tensors(cases.spaced, case)
+    views, out = list(cases.named_tensors(case).values()), {}
+    if op is not plait.causal_conv:
+        out["out"] = cases.spaced(case["v" if "v" in case else "x"])
+    gaps = [count_nans_around(view) for view in [*views, *out.values()]]
+    check(op, case, lambda **case: op(**case, **out))
+    assert [count_nans_around(view) for view in [*views, *out.values()]] == gaps
+
+
+@FEW
+@given(random=strategies.randoms(use_true_random=True))
+def test_random_strides(typical, random):
+    op, case = typical
+    check(op, map_tensors(lambda x: random.choice([torch.clone, cases.spaced, cases.axes_reversed])(x), case))
+
+
+@FEW
+@given(
+    rule=strategies.sampled_from(cases.RAW),
+    key_heads=strategies.integers(1, 3),
+    group=strategies.integers(1, 3),
+    key_dim=strategies.integers(1, 70),
+    value_dim=strategies.integers(1, 70),
+)
+def test_random_head_counts_and_sizes(rule, key_heads, group, key_dim, value_dim):
+    for op, case in one_of_each(rule, Heads(key_heads, key_heads * group, key_dim, value_dim)):
+        check(op, case)
+
+
+def test_gates_as_the_halves_of_one_projection():
+    for op, case in one_of_each("gdn softplus", cases.SMALL):
+        g, beta = torch.cat([case["g"], case["beta"]], dim=-1).chunk(2, dim=-1)
+        check(op, case | {"g": g, "beta": beta})
+
+
+def test_q_k_and_v_as_slices_of_one_projection():
+    for op, case in one_of_each("kda bounded", cases.SQUARE):
+        q, k, v = torch.cat([case["q"], case["k"], case["v"]], dim=1).split([1, 1, 2], dim=1)
+        check(op, case | {"q": q, "k": k, "v": v})
+
+
+def test_transposed_heads_of_256():
+    views = {name: randn(2, 2, 9, 256).transpose(1, 2) for name in ("q", "k", "v")}
+    check(plait.delta_prefill, cases.tokens("gdn", 2, 9, heads=Heads(2, 2, 256, 256)) | views)
+
+
+def test_expanded_inputs():
+    for op, case in one_of_each("kda", cases.SMALL):
+        check(op, case | {name: case[name][..., :1].expand_as(case[name]) for name in ("g", "beta")})
+
+
+def test_pool_with_a_gap_after_each_slot():
+    for op, case in one_of_each("gdn", Heads(4, 8, 128, 128)):
+        storage = randn(3, 135_168, dtype=torch.float32)
+        gaps = storage[:, 131_072:].clone()
+        check(op, case | {"state": storage[:, :131_072].view(3, 8, 128, 128)})
+        assert torch.equal(storage[:, 131_072:], gaps)

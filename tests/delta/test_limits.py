@@ -1,0 +1,135 @@
+"""Offsets beyond 32 bits, grids beyond 65,535 and very long sequences. Only sampled requests are checked.
+
+Each test also runs at a small size on the torch backend, so that its own logic is tested without a GPU.
+"""
+
+import pytest
+import torch
+
+import plait
+from plait import reference
+from tests.delta import cases
+from tests.delta.cases import Heads, check
+from tests.support import DEVICE, assert_close, boundaries, ints
+
+PER_TOKEN = ("q", "k", "v", "g", "beta", "x")
+ROWS = 262_144  # this many rows of 8,192 elements end at 2**31
+
+
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["small", "full-triton"])
+def full(request):
+    with plait.use_backend("triton" if request.param else "torch"):
+        yield request.param
+    if request.param:
+        torch.cuda.empty_cache()
+
+
+def noise(*shape, dtype=torch.bfloat16):
+    """Made on the device, where a large tensor takes no time."""
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def alone(case, request):
+    """Copies one request out of a batch. Returns its arguments, its rows and its slot."""
+    rows = slice(
+        *case["cu_seqlens"][request : request + 2].tolist() if "cu_seqlens" in case else (request, request + 1)
+    )
+    slot = int(case["slots"][request])
+    single = {name: case[name][rows].clone() for name in PER_TOKEN if name in case}
+    single |= {"state": case["state"][slot : slot + 1].clone(), "slots": None}
+    if "cu_seqlens" in case:
+        single["cu_seqlens"] = boundaries([rows.stop - rows.start])
+    return case | single, rows, slot
+
+
+def check_sampled(op, case, requests, **outputs):
+    samples = [alone(case, request) for request in requests]
+    out = op(**case, **outputs)
+    for single, rows, slot in samples:
+        assert_close(out[rows], getattr(reference, op.__name__)(**single))
+        assert_close(case["state"][slot], single["state"][0], 1e-2)
+
+
+def ragged(lengths):
+    return {"cu_seqlens": boundaries(lengths), "slots": ints(list(range(len(lengths))))}
+
+
+def long_batch(full):
+    """Lengths whose last request lies wholly beyond the first `ROWS` tokens."""
+    return [(ROWS if full else 128) // 64] * 64 + [70]
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
+def test_slot_4096_with_32_heads(rule, full):
+    heads, last = (Heads(16, 32, 128, 128), 4096) if full else (cases.SMALL, 5)
+    pooled = {"state": noise(last + 1, *cases.pool(0, heads).shape[1:]), "slots": ints([last, 0])}
+    prefill = cases.tokens(rule, 75, heads=heads) | {"cu_seqlens": boundaries([70, 5])}
+    check_sampled(plait.delta_prefill, prefill | pooled, [0, 1])
+    decode = cases.tokens(rule, 2, heads=heads) | pooled
+    check_sampled(plait.delta_decode, decode, [0, 1])
+    # A flush of an empty ring is a plain step.
+    check_sampled(plait.delta_decode, decode, [0, 1], ring=cases.with_ring(decode, 4, [0, 0], flush=[1, 1])["ring"])
+
+
+def test_conv_slot_beyond_32_bits(full):
+    state = noise(3, 2**30 if full else 256)[:, :120].view(3, 40, 3)
+    check(plait.causal_conv, cases.conv_case([9, 2], slots=[2, 0]) | {"state": state})
+
+
+@pytest.mark.parametrize(("requests", "value_heads"), [(2048, 32), (1024, 64), (66_000, 2)])
+def test_more_programs_than_a_grid_axis_holds(requests, value_heads, full):
+    requests, heads = requests if full else 3, Heads(2, value_heads, 24, 40)
+    sampled = [0, requests // 2, requests - 1]
+    pooled = {"state": noise(requests, value_heads, 40, 24, dtype=torch.float32), "slots": ints(list(range(requests)))}
+    for rule in ("gdn", "kda bounded"):
+        prefill = cases.tokens(rule, 2 * requests, heads=heads) | ragged([2] * requests)
+        check_sampled(plait.delta_prefill, prefill | pooled, sampled)
+        check_sampled(plait.delta_decode, cases.tokens(rule, requests, heads=heads) | pooled, sampled)
+
+
+def test_conv_of_more_requests_than_a_grid_axis_holds(full):
+    requests = 66_000 if full else 3
+    case = {"x": noise(2 * requests, 40), "weight": noise(40, 4), "state": noise(requests, 40, 3)}
+    check_sampled(plait.causal_conv, case | ragged([2] * requests), [0, requests - 1])
+
+
+def test_prefill_of_more_than_2_to_the_31_values(full):
+    lengths, value_heads = long_batch(full), 64 if full else 2
+    total = sum(lengths)
+    gates = torch.rand(2, total, value_heads, device=DEVICE)
+    case = {"q": noise(total, 1, 128), "k": noise(total, 1, 128), "v": noise(total, value_heads, 128)}
+    case |= {"g": -0.05 * gates[0], "beta": gates[1], "state": noise(65, value_heads, 128, 128, dtype=torch.float32)}
+    check_sampled(plait.delta_prefill, case | ragged(lengths), [64], out=case["v"])
+
+
+def test_kda_prefill_on_slices_of_wide_rows(full):
+    lengths = long_batch(full)
+    q, k, v, g, beta, out = noise(sum(lengths), 64, 128)[:, :10].split([1, 1, 2, 2, 2, 2], dim=1)
+    case = cases.tokens("kda bounded", 0, heads=cases.SQUARE) | {"q": q, "k": k, "v": v, "g": g, "beta": beta[..., 0]}
+    check_sampled(plait.delta_prefill, case | {"state": cases.pool(65, cases.SQUARE)} | ragged(lengths), [64], out=out)
+
+
+def test_conv_of_more_than_2_to_the_31_values(full):
+    lengths = long_batch(full)
+    case = {"x": noise(sum(lengths), 8192), "weight": noise(8192, 4), "state": noise(65, 8192, 3)}
+    check_sampled(plait.causal_conv, case | ragged(lengths), [64])
+
+
+def test_norm_of_more_than_2_to_the_31_values(full):
+    x, weight = noise(sum(long_batch(full)), 64, 128), noise(128)
+    out = plait.gated_norm(x, x, weight)
+    for rows in (slice(0, 4), slice(-4, None)):
+        assert_close(out[rows], reference.gated_norm(x[rows], x[rows], weight))
+
+
+@pytest.mark.parametrize("rule", cases.FINAL)
+def test_one_key_16384_times(rule, full):
+    case = cases.prefill_case(rule, [16_384 if full else 256], has_state=[False], heads=cases.SQUARE)
+    case["k"] = case["k"][:1].expand_as(case["k"]).contiguous()
+    case["g"].fill_(-1e-5)
+    case["beta"].fill_(0.99)
+    expected = cases.map_tensors(lambda x: x.cpu().clone(), case)  # tiny steps are faster on the CPU
+    want, out = reference.delta_prefill(**expected), plait.delta_prefill(**case)
+    assert_close(out, want)
+    assert_close(out[-64:], want[-64:])
+    assert_close(case["state"][1], expected["state"][1], 1e-2)
