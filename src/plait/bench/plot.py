@@ -46,7 +46,9 @@ def draw(results: Results) -> Figure:
     heights = [2.6] * len(families) + [1.2] * bool(seconds)
     figure = Figure(figsize=(11, 0.5 + sum(heights)), layout="constrained")
     figure.suptitle(results.card.name)
-    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0] if heights else []
+    if not heights:
+        return figure
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for axes, rows in zip(panels, families.values(), strict=False):
         _draw_family(axes, results.card.name, rows)
     if seconds:

@@ -88,15 +88,17 @@ class PrefillCase(Case[PrefillInputs]):
         """The reference takes a Python step for each token, so it gives only the start. The fp32 `torch` backend,
         which the tests hold to the reference, gives the rest."""
         keys, values = self._sampled_heads()
-        tokens = [t[:, :, keys].float() for t in (x.q, x.k)] + [t[:, :, values].float() for t in (x.v, x.g, x.beta)]
+        q, k = (t[:, :, keys].float() for t in (x.q, x.k))
+        v, g, beta = (t[:, :, values].float() for t in (x.v, x.g, x.beta))
         state, options = x.state[:, values], x.options()
         if x.gate:
             A_log, dt_bias, _ = options["gate"]
             options["gate"] = plait.Gate(A_log[values], dt_bias.view(-1, self.dim)[values], LOWER_BOUND)
-        start = reference.delta_prefill(*(t[:, : self._start] for t in tokens), state[:1].clone(), **options)
+        first_tokens = torch.tensor([0, self._start])
+        start = reference.delta_prefill(q, k, v, g, beta, state[:1].clone(), cu_seqlens=first_tokens, **options)
         with plait.use_backend("torch"):
-            out = plait.delta_prefill(*tokens, state, cu_seqlens=x.cu_seqlens, **options)
-        return self._parts(out, state) | {"the start": start}
+            out = plait.delta_prefill(q, k, v, g, beta, state, cu_seqlens=x.cu_seqlens, **options)
+        return self._parts(out, state) | {"the start": start[:, : self._start].clone()}
 
     def sample(self, x: PrefillInputs, layer: int, result: tuple[Tensor, Tensor]) -> Sample:
         _, values = self._sampled_heads()
