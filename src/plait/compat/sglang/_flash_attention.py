@@ -22,7 +22,7 @@ _KVCACHE_ALIASES = {
     "first_key": "cache_leftpad",
     "cu_seqlens": "cu_seqlens_k_new",
 }
-_ROW_ALIASES = {**_KVCACHE_ALIASES, "page_table": "cache_batch_idx", "page": "a cache row"}
+_ROW_ALIASES = {**_KVCACHE_ALIASES, "page_table": "cache_batch_idx"}
 
 
 def flash_attn_varlen_func(
@@ -235,7 +235,7 @@ def _rows_as_pages(k_cache: Tensor, cache_batch_idx: Tensor | None, requests: in
         return cache_batch_idx.unsqueeze(1)
     if k_cache.shape[0] != requests:
         problem = f"k_cache has {k_cache.shape[0]} rows, but there are {requests} requests"
-        fail(_KVCACHE, problem, "say where each one's keys are, or pass only their rows")
+        fail(_KVCACHE, problem, "pass cache_batch_idx to pick their rows, or a page table")
     return torch.arange(requests, dtype=torch.int32, device=k_cache.device).unsqueeze(1) if appends else None
 
 
