@@ -21,7 +21,8 @@ class Heads(NamedTuple):
 
 
 # Each size costs a compilation on a GPU, so most tests share one. It is odd and not square, to expose mix-ups.
-SMALL = Heads(2, 4, 24, 40)
+SMALL = Heads(1, 2, 24, 40)
+GROUPED = Heads(2, 6, 24, 40)
 SQUARE = Heads(1, 2, 128, 128)
 WIDE = Heads(1, 2, 64, 128)
 MODEL_SIZES = [SQUARE, WIDE, Heads(1, 1, 96, 192), Heads(1, 1, 256, 256)]

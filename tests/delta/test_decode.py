@@ -28,7 +28,7 @@ def test_every_rule(rule):
     check_plain_and_replayed(decode_case(rule, 3))
 
 
-@pytest.mark.parametrize("heads", MODEL_SIZES, ids=cases.size_id)
+@pytest.mark.parametrize("heads", [*MODEL_SIZES, cases.GROUPED], ids=cases.size_id)
 @pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 def test_model_sizes(rule, heads):
     check_plain_and_replayed(decode_case(rule, 3, heads=heads))

@@ -6,7 +6,7 @@ import plait
 from tests.delta import cases
 
 
-@pytest.mark.parametrize("elements", [1, 400, 8000, 33_000])  # groups of one, then of two for each op in turn
+@pytest.mark.parametrize("elements", [1, 400, 4000, 17_000])  # groups of one, then of two for each op in turn
 def test_batch_split_into_groups(elements, monkeypatch):
     monkeypatch.setattr("plait.delta.eager.batches._GROUP_ELEMENTS", elements)
     prefill = cases.with_outputs(cases.prefill_case("kda", [3, 130, 0, 64, 70]), [-1, 2, 0, 1, 0])

@@ -10,9 +10,10 @@ from tests.delta import cases
 from tests.support import ints, randn
 
 # In all of these there are 2 requests, 4 slots, 2 key heads of 24 and 4 value heads of 40.
+HEADS = cases.Heads(2, 4, 24, 40)
 GOOD = {
-    "delta_prefill": lambda: cases.with_outputs(cases.prefill_case("kda bounded", [70, 5]), [1, -1]),
-    "delta_decode": lambda: cases.with_ring(cases.decode_case("gdn softplus", 2), 4, [1, 3]),
+    "delta_prefill": lambda: cases.with_outputs(cases.prefill_case("kda bounded", [70, 5], heads=HEADS), [1, -1]),
+    "delta_decode": lambda: cases.with_ring(cases.decode_case("gdn softplus", 2, heads=HEADS), 4, [1, 3]),
     "causal_conv": lambda: cases.conv_case([70, 5]),
     "gated_norm": lambda: cases.norm_case(5, 4, 40),
 }

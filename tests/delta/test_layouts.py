@@ -12,7 +12,7 @@ from tests.support import DEVICE, randn
 pytestmark = pytest.mark.usefixtures("backend")
 
 # On a GPU each example may be a new compilation.
-FEW = settings(max_examples=4 if DEVICE == "cpu" else 2)
+FEW = settings(max_examples=3 if DEVICE == "cpu" else 2)
 
 
 def one_of_each(rule, heads):

@@ -22,7 +22,7 @@ def test_every_rule(rule):
     check_prefill(prefill_case(rule, [130, 1, 64]))
 
 
-@pytest.mark.parametrize("heads", MODEL_SIZES, ids=cases.size_id)
+@pytest.mark.parametrize("heads", [*MODEL_SIZES, cases.GROUPED], ids=cases.size_id)
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 def test_model_sizes(rule, heads):
     check_prefill(prefill_case(rule, [65, 7], heads=heads))

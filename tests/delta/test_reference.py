@@ -23,9 +23,10 @@ def test_signature_is_the_native_one_less_out(name):
 )
 def test_recurrence(rule, model, function):
     peer = inspect.unwrap(getattr(pytest.importorskip(f"transformers.models.{model}.modeling_{model}"), function))
-    case, state = cases.tokens(rule, 2, 9, dtype=torch.float32), cases.pool(2).double()
+    case = cases.tokens(rule, 2, 9, heads=cases.GROUPED, dtype=torch.float32)
+    state = cases.pool(2, cases.GROUPED).double()
     want, final = peer(
-        *(case[name].repeat_interleave(2, dim=2) for name in ("q", "k")),
+        *(case[name].repeat_interleave(3, dim=2) for name in ("q", "k")),
         case["v"],
         g=case["g"],
         beta=case["beta"],
