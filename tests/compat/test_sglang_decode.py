@@ -7,7 +7,7 @@ from plait import ReplayRing, reference
 from plait.compat import sglang
 from plait.core.op import record_choices
 from tests.compat.cases import HV, H, K, V, changed, inputs, last_strided, on_meta, phrase_id, raises
-from tests.delta.cases import SMALL, SQUARE, nans, pool
+from tests.delta.cases import SMALL, SQUARE, Heads, nans, pool
 from tests.support import assert_close, ints, randn
 
 GDN, KDA = sglang.fused_recurrent_gated_delta_rule_packed_decode, sglang.fused_recurrent_kda_packed_decode
@@ -72,6 +72,12 @@ def test_packed_decode(backend, function, rule, normalize):
     assert_close(state, expected)
     assert torch.equal(state[1:3], before[1:3])
     assert not out[1::2].any()
+
+
+def test_several_key_heads_are_unpacked_in_order():
+    arguments, native = step(KDA, "kda softplus", Heads(2, 6, K, V))
+    expected = reference.delta_decode(**native, state=arguments["initial_state"].clone())
+    assert_close(KDA(**arguments)[0][:, 0], expected)
 
 
 def test_a_pool_with_gaps_is_updated_where_it_lies(backend):
@@ -178,7 +184,7 @@ PACKED_CHECKS = [
     ("`A_log` must have shape", "A_log", narrower),
     ("`dt_bias` must have shape", "dt_bias", narrower),
     ("`out` must have shape", "out", lambda out: out.squeeze(1)),
-    ("not a positive multiple of 2 * 24", "mixed_qkv", narrower),
+    (f"not a positive multiple of 2 * {K}", "mixed_qkv", narrower),
     ("leaves 0 columns", "mixed_qkv", lambda x: x[:, : HV * V]),
     ("3 key heads, which do not divide", "mixed_qkv", lambda x: randn(4, 6 * K + HV * V)),
 ]
