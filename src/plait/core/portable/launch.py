@@ -1,5 +1,6 @@
 """Defines and launches Triton kernels, and says what a device offers them."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -55,8 +56,13 @@ def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: 
         return
     if describe(device).capability >= 90:
         constants["launch_pdl"] = True
-    with torch.cuda.device(_ordinal(device)):
+
+    def launch() -> None:
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
         compiled[grid](*arguments, enable_fp_fusion=True, **constants)
+
+    with torch.cuda.device(_ordinal(device)):
+        contextvars.copy_context().run(launch)  # descriptors need an allocator, and the caller's own must survive
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -5,6 +5,7 @@ Only a request's first tile reads the state, so that tile also writes the new on
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
@@ -15,6 +16,37 @@ from plait.delta.calls import ConvCall
 from plait.delta.portable.slots import filler, find_slot, resumes
 
 _MAX_HISTORY = 64
+
+
+@triton.jit
+def _convolve(
+    x: View,
+    weight: View,
+    bias: View | None,
+    pool: View | None,
+    source: tl.tuple,
+    slot: tl.tensor,
+    remembered: tl.tensor,
+    WIDTH: tl.constexpr,
+    HISTORY: tl.constexpr,
+    SILU: tl.constexpr,
+) -> tl.tensor:
+    row, start, steps, channels, inside, present = source
+    total = tl.zeros(present.shape, tl.float32)
+    if bias is not None:
+        total += load(bias, (channels,), inside)
+    for back in tl.static_range(WIDTH - 1, -1, -1):
+        # x is loaded last, because Triton computes in the layout of the last load.
+        tap = load(weight, (channels, WIDTH - 1 - back), inside)
+        if pool is not None:
+            history = load(pool, (slot, channels, HISTORY + steps - back), remembered & (steps < back))
+        earlier = load(x, (row, start + steps - back, channels), present & (steps >= back))
+        if pool is not None:
+            earlier += history
+        total += tap * earlier
+    if SILU:
+        total *= sigmoid(total)
+    return total
 
 
 @kernel
@@ -55,33 +87,25 @@ def _conv_kernel(
     if real:
         found, padding, owned = find_slot(slots, request, pool_size, pad_slot)
         slot = found.to(tl.int32)
-    if ~(owned & valid):
-        blank = tl.zeros([BT, BC], tl.float32) + filler(~real | (padding & valid))
+    if not (owned & valid):
+        blank = tl.zeros([BT, BC], tl.float32) + filler((not real) | (padding & valid))
         store(out, (row, start + steps, channels), blank, present)
         return
 
-    total = tl.zeros([BT, BC], tl.float32)
-    if bias is not None:
-        total += load(bias, (channels,), inside)
-    for back in tl.static_range(WIDTH):
-        earlier = load(x, (row, start + steps - back, channels), present & (steps >= back))
-        total += earlier * load(weight, (channels, WIDTH - 1 - back), inside)
-    if pool is not None and HISTORY > 0:
-        if offset == 0:
-            remembered = inside & resumes(has_state, request)
-            for age in tl.static_range(1, WIDTH):
-                tap = WIDTH - 1 - age - steps
-                input_then = load(pool, (slot, channels, HISTORY - age), remembered)
-                total += tl.where(tap >= 0, input_then * load(weight, (channels, tap), inside & (tap >= 0)), 0.0)
-            places = tl.arange(0, BH)[:, None]
-            source, kept = length - HISTORY + places, (places < HISTORY) & inside
-            old = load(pool, (slot, channels, HISTORY + source), kept & remembered & (source < 0))
-            new = tl.where(source < 0, old, load(x, (row, start + source, channels), kept & (source >= 0)))
-            tl.debug_barrier()  # every thread has read the old state
-            store(pool, (slot, channels, places), new, kept)
-    if SILU:
-        total *= sigmoid(total)
-    store(out, (row, start + steps, channels), total, present)
+    remembered = inside & resumes(has_state, request)
+    source = (row, start, steps, channels, inside, present)
+    if pool is not None and HISTORY > 0 and offset == 0:
+        total = _convolve(x, weight, bias, pool, source, slot, remembered, WIDTH, HISTORY, SILU)
+        store(out, (row, start + steps, channels), total, present)
+        places = tl.arange(0, BH)[:, None]
+        step, kept = length - HISTORY + places, (places < HISTORY) & inside
+        old = load(pool, (slot, channels, HISTORY + step), kept & remembered & (step < 0))
+        new = tl.where(step < 0, old, load(x, (row, start + step, channels), kept & (step >= 0)))
+        tl.debug_barrier()  # every thread has read the old state
+        store(pool, (slot, channels, places), new, kept)
+    else:
+        total = _convolve(x, weight, bias, None, source, slot, remembered, WIDTH, HISTORY, SILU)
+        store(out, (row, start + steps, channels), total, present)
 
 
 class Tiles(NamedTuple):

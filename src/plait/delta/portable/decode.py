@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
-from plait.core.portable.numerics import exp, widen
+from plait.core.portable.numerics import dot, exp, widen
 from plait.core.portable.views import View, fetch, load, store, view, within
 from plait.delta.calls import DecodeCall
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, gates_of, log_decay, step_size
@@ -84,9 +84,8 @@ def _decode_kernel(
     if NORMALIZE:
         query *= tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) + NORM_EPS)
         key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + NORM_EPS)
-    decay = exp(g)
 
-    reach, recalled, answer = decay, 0.0, 0.0
+    reach, recalled, answer = exp(g), 0.0, 0.0
     if ring is not None:
         records = tl.arange(0, ring.block)[:, None]
         live = owned & (records < cursor)
@@ -106,18 +105,14 @@ def _decode_kernel(
     answer = scale * (answer + update * tl.sum(key * query, 1, keep_dims=True))
 
     if ring is None:
-        store(pool, (slot, head, rows, channels), state * decay + update * key, owned & in_v & in_k)
+        store(pool, (slot, head, rows, channels), state * reach + update * key, owned & in_v & in_k)
     elif owned:
         flush = cursor == ring.length - 1
         if ring.flush is not None:
             flush |= fetch(ring.flush, (request,), None) != 0
         if flush:
-            state = load(pool, (slot, head, rows, channels), in_v & in_k)
-            for record in range(cursor.to(tl.int32)):
-                state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
-                record_k = load(ring.k, (slot, key_head, record, channels), in_k)
-                state += load(ring.d, (slot, head, record, rows), in_v) * record_k
-            store(pool, (slot, head, rows, channels), state * decay + update * key, in_v & in_k)
+            state = state * reach + dot(past_d, past_k, None)
+            store(pool, (slot, head, rows, channels), state + update * key, in_v & in_k)
         else:
             store(ring.d, (slot, head, cursor, rows), update, in_v)
             store(ring.k, (slot, key_head, cursor, channels), key, in_k & (tile == 0) & (head % GROUP == 0))
@@ -141,7 +136,7 @@ def choose_tiles(call: DecodeCall) -> Tiles:
 
 def why_not(call: DecodeCall) -> str | None:
     records, key_dim = 1 if call.ring_d is None else call.ring_d.shape[2], call.k.shape[2]
-    if padded(records) * padded(key_dim) > _MAX_RING_ELEMENTS:
+    if padded(records, 16) * padded(key_dim) > _MAX_RING_ELEMENTS:
         return f"{records} keys of size {key_dim} do not fit the kernel's {_MAX_RING_ELEMENTS} elements"
     return None
 
@@ -157,7 +152,7 @@ def _ring_of(call: DecodeCall) -> Ring | None:
         view(call.ring_cursor),
         view(call.ring_flush),
         tl.constexpr(length),
-        tl.constexpr(padded(length)),
+        tl.constexpr(padded(length, 16)),
     )
 
 

@@ -30,8 +30,9 @@ def _norm_kernel(
     inside = (rows < row_count) & within(columns, DIM)
     follow_previous_kernel()
 
+    gain = load(weight, (columns,), within(columns, DIM))
     value, gate = load(x, index, inside), load(z, index, inside)
-    gain = load(weight, (columns,), within(columns, DIM)) * sigmoid(gate)
+    gain *= sigmoid(gate)
     if SILU:
         gain *= gate
     value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / DIM + eps)

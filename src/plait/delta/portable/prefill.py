@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from plait.core.portable.descriptors import as_describable, describable, empty_describable
 from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import view
@@ -56,9 +57,9 @@ def _allocate(call: PrefillCall, tile_count: int, chunk: int, block_k: int) -> P
     return Prepared(
         scores=view(call.q.new_empty(*tokens, chunk)),
         writers=view(call.q.new_empty(*tokens, block_k)),
-        q=view(call.q.new_empty(*tokens, block_k) if per_channel else call.q),
-        k=view(call.q.new_empty(*tokens, block_k) if per_channel else call.k),
-        factors=None if per_channel else view(call.q.new_empty(*tiles, 2, chunk, dtype=torch.float32)),
+        q=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.q)),
+        k=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.k)),
+        factors=view(call.q.new_empty(*tiles, 2, chunk, dtype=torch.float32)),
         decay=view(call.q.new_empty(*tiles, block_k, dtype=torch.float32)),
     )
 
@@ -69,6 +70,8 @@ def launch(call: PrefillCall) -> None:
     tiles, block_k, device = choose_tiles(call), padded(key_dim, 16), call.q.device
     requests, tile_count = count_requests(call.cu_seqlens, call.v), count_tiles(call.cu_seqlens, call.v, tiles.chunk)
     prepared = _allocate(call, tile_count, tiles.chunk, block_k)
+    out = call.out if describable(call.out) else empty_describable(call.out)
+    chunk_states = None if call.chunk_states is None else as_describable(call.chunk_states)
     sizes = {"HEADS": heads, "K": key_dim, "V": value_dim, "C": tiles.chunk, "BK": block_k}
     run(
         prepare_kernel,
@@ -77,7 +80,7 @@ def launch(call: PrefillCall) -> None:
         view(call.q),
         view(call.k),
         gates_of(call),
-        view(call.out),
+        view(out),
         view(call.cu_seqlens),
         prepared,
         call.scale,
@@ -96,7 +99,7 @@ def launch(call: PrefillCall) -> None:
         view(call.state),
         view(call.slots),
         view(call.has_state),
-        view(call.chunk_states),
+        view(chunk_states),
         view(call.snapshot_states),
         view(call.snapshot_chunk),
         tl.constexpr(call.update_state),
@@ -106,8 +109,8 @@ def launch(call: PrefillCall) -> None:
         scan_kernel,
         (requests * heads * ceil_div(value_dim, tiles.rows),),
         device,
-        view(call.v),
-        view(call.out),
+        view(as_describable(call.v)),
+        view(out),
         view(call.cu_seqlens),
         prepared,
         states,
@@ -122,3 +125,6 @@ def launch(call: PrefillCall) -> None:
         num_warps=tiles.scan_warps,
         **sizes,
     )
+    for wanted, written in ((call.out, out), (call.chunk_states, chunk_states)):
+        if wanted is not None and written is not None and written is not wanted:
+            wanted.copy_(written)

@@ -10,7 +10,7 @@ Folding T into both products here, in fp16 operands and fp32 sums, matters when 
 cancel, and rounding them to bf16 one by one would cost over 1% of the output. Keys are always scaled to unit length, so
 fp16 holds them; without normalisation their lengths move into beta and P.
 
-The scan also needs Q * exp(G) and K * exp(G). KDA writes them out. GDN writes one factor per row for the raw inputs.
+The scan also needs Q * exp(G) and K * exp(G). It gets each as rows and a factor per row; for GDN the rows are the inputs.
 """
 
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
     writers: View | None  # [batch, tokens, heads, BK]
     q: View | None  # KDA: decayed, [batch, tokens, heads, BK]. GDN: the input
     k: View | None
-    factors: View | None  # GDN: [tiles, heads, 2, C], for the rows of q and of k
+    factors: View | None  # [tiles, heads, 2, C], for the rows of q and of k
     decay: View | None  # [tiles, heads, BK]
 
 
@@ -87,24 +87,24 @@ def _add_channel_products(
     """Adds some channels' share of KDA's A and P.
 
     A matmul needs exp(G_i - G_j) as exp(G_i - R) exp(R - G_j). Within blocks of SAFE tokens R is the block's middle, and
-    the factors stay in range; entries above the diagonal may overflow, and are dropped. Further apart, R lies between
+    the factors stay in range; entries above the diagonal may overflow: drop them. Further apart, R lies between
     j and i, so both factors are at most 1.
     """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     up_to_i = tl.where(j <= i, 1.0, 0.0)
     from_middle = _exponent(up_to_i - tl.where(j < i // SAFE * SAFE + SAFE // 2, 1.0, 0.0), g)
     rising, falling = tl.trans(narrow(key * tl.exp2(-from_middle), dtype)), tl.exp2(from_middle)
-    near = (i // SAFE == j // SAFE) & (j <= i)
-    kk += tl.where(near, dot(narrow(key * falling, dtype), rising, None), 0.0)
-    qk += tl.where(near, dot(narrow(query * falling, dtype), rising, None), 0.0)
+    near = i // SAFE == j // SAFE
+    kk = tl.where(near, dot(narrow(key * falling, dtype), rising, kk), kk)
+    qk = tl.where(near, dot(narrow(query * falling, dtype), rising, qk), qk)
     for level in tl.static_range(3):
         if (SAFE << level) < C:
             middle = i // (2 * SAFE << level) * (2 * SAFE << level) + (SAFE << level)
             factor = tl.exp2(_exponent(tl.abs(up_to_i - tl.where(j < middle, 1.0, 0.0)), g))
             faded = narrow(key * factor, dtype)
             far = _across_halves(SAFE << level, C)
-            kk += tl.where(far, dot(faded, tl.trans(faded), None), 0.0)
-            qk += tl.where(far, dot(narrow(query * factor, dtype), tl.trans(faded), None), 0.0)
+            kk = tl.where(far, dot(faded, tl.trans(faded), kk), kk)
+            qk = tl.where(far, dot(narrow(query * factor, dtype), tl.trans(faded), qk), qk)
     return kk, qk
 
 
@@ -170,9 +170,9 @@ def prepare_kernel(
             kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, WIDE_RANGE, SAFE, C)
 
             so_far = tl.exp2(_exponent(tl.where(j <= i, 1.0, 0.0), some_g))
-            store(prepared.q, (row, rows, head, some), some_q * q_length[:, None] * so_far, in_rows)
-            store(prepared.k, (row, rows, head, some), some_k * k_length[:, None] * so_far, in_rows)
-            store(prepared.decay, (tile, head, some + 0 * i), so_far, i == C - 1)
+            store(prepared.q, (row, rows, head, some), some_q * so_far, in_rows)
+            store(prepared.k, (row, rows, head, some), some_k * so_far, in_rows)
+            store(prepared.decay, (tile, head, some), exp(tl.sum(widen(some_g), 0, keep_dims=True) / _G_SCALE), None)
             # Until T is known, the decayed keys wait in the rows that the writers will fill.
             waiting = narrow(some_k * tl.exp2(_exponent(tl.where(j > i, 1.0, 0.0), some_g)), PRECISE)
             parked = at(prepared.writers, (row, rows, head, some)).to(tl.pointer_type(PRECISE))
@@ -180,17 +180,19 @@ def prepare_kernel(
         tl.debug_barrier()
         parked_keys = at(prepared.writers, (row, rows, head, channels)).to(tl.pointer_type(PRECISE))
         fading_keys = tl.load(parked_keys, in_rows, other=0)
+        qk, q_factor, k_factor = tl.where(j <= i, qk, 0.0), q_length, k_length
     else:
         g = tl.where(present, bounded(g), 0.0)
         summed, total = tl.cumsum(g, 0), tl.sum(g)
-        store(prepared.factors, (tile, head, 0, tl.arange(0, C)), q_unit * q_length * exp(summed), None)
-        store(prepared.factors, (tile, head, 1, tl.arange(0, C)), k_unit * k_length * exp(summed), None)
+        q_factor, k_factor = q_unit * q_length * exp(summed), k_unit * k_length * exp(summed)
         store(prepared.decay, (tile, head, tl.arange(0, BK)), exp(total) + tl.zeros([BK], tl.float32), None)
         fading_keys = narrow(widen(key) * (k_unit * exp(total - summed))[:, None], PRECISE)
         between = tl.where(j <= i, exp(summed[:, None] - summed[None, :]), 0.0) * k_unit[None, :]
         kk = dot(key, tl.trans(key), None) * between * k_unit[:, None]
         qk = dot(query, tl.trans(key), None) * between * q_unit[:, None]
 
+    store(prepared.factors, (tile, head, 0, tl.arange(0, C)), q_factor, None)
+    store(prepared.factors, (tile, head, 1, tl.arange(0, C)), k_factor, None)
     qk = narrow(qk, PRECISE)
     beta *= k_length
     inverse = _invert(tl.where(j < i, kk * (beta * k_length)[:, None], 0.0), PRECISE, C)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from plait.core.portable.descriptors import rows_of
 from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.numerics import dot, narrow, widen
 from plait.core.portable.ragged import first_tile, longest_first, request_span, tiles_before
-from plait.core.portable.views import View, fetch, load, store, within
+from plait.core.portable.views import View, at, fetch, load, store, within
 from plait.delta.calls import SNAPSHOT_TOKENS
 from plait.delta.portable.prepare import Prepared
 from plait.delta.portable.slots import filler, find_slot, resumes
@@ -58,11 +59,11 @@ def scan_kernel(
 ) -> None:
     TILES: tl.constexpr = (V + BV - 1) // BV
     DTYPE: tl.constexpr = v.base.dtype.element_ty
-    head = tl.program_id(0) // TILES % HEADS
-    values, channels = tl.program_id(0) % TILES * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
+    head, first_value = tl.program_id(0) // TILES % HEADS, tl.program_id(0) % TILES * BV
+    values, channels = first_value + tl.arange(0, BV), tl.arange(0, BK)[None, :]
     in_v = values < V if V % BV else tl.full([BV], 1, tl.int1)
-    in_k, steps = within(channels, K), tl.arange(0, C)
-    cells, in_state = (head, values[:, None], channels), in_v[:, None] & in_k
+    cells, in_state = (head, values[:, None], channels), in_v[:, None] & within(channels, K)
+    steps = tl.arange(0, C)
     follow_previous_kernel()
 
     request = longest_first(cu_seqlens, tl.program_id(0) // (TILES * HEADS), requests, tokens)
@@ -77,7 +78,7 @@ def scan_kernel(
         snapshot_at = fetch(states.snapshot_chunk, (request,), None)
         in_range &= snapshot_at <= length // _SPACING
         snapshot_at = tl.maximum(snapshot_at, -1).to(tl.int32) * _SPACING
-    if skipped | ~(valid & in_range):
+    if skipped | (not (valid & in_range)):
         blank = tl.zeros([C, BV], tl.float32) + filler(skipped & valid)
         for offset in range(0, length, C):
             present = (offset + steps < length)[:, None] & in_v[None, :]
@@ -89,31 +90,38 @@ def scan_kernel(
     else:
         state = load(states.pool, (slot,) + cells, in_state & owned & resumes(states.has_state, request))
     tile = first_tile(cu_seqlens, request, start, tokens, C, 1)
+    own_head, key_head = (row, start, head), (row, start, head // GROUP)
+    queries, keys = rows_of(prepared.q, key_head, length, K, C, BK), rows_of(prepared.k, key_head, length, K, C, BK)
+    all_scores = rows_of(prepared.scores, own_head, length, C, C, C)
+    all_writers = rows_of(prepared.writers, own_head, length, BK, C, BK)
+    all_values, outputs = rows_of(v, own_head, length, V, C, BV), rows_of(out, own_head, length, V, C, BV)
+    if states.every_chunk is not None:
+        history = tl.make_tensor_descriptor(
+            at(states.every_chunk, (first_row, head)),
+            [tl.maximum(tl.cdiv(length, _SPACING), 1), V, K],
+            [states.every_chunk.strides[0], states.every_chunk.strides[2], 1],
+            [1, BV, BK],
+        )
     for chunk in tl.range(0, tl.cdiv(length, C), num_stages=STAGES):
         offset = chunk * C
-        rows, in_rows = (start + offset + steps)[:, None], (offset + steps < length)[:, None]
-        key = fetch(prepared.k, (row, rows, head // GROUP, channels), in_rows & in_k)
-        query = fetch(prepared.q, (row, rows, head // GROUP, channels), in_rows & in_k)
-        value = fetch(v, (row, rows, head, values[None, :]), in_rows & in_v[None, :])
-        scores = fetch(prepared.scores, (row, rows, head, steps[None, :]), in_rows)
-        writers = fetch(prepared.writers, (row, rows, head, channels), in_rows)
+        key, query, value = keys.load([offset, 0]), queries.load([offset, 0]), all_values.load([offset, first_value])
+        scores, writers = all_scores.load([offset, 0]), all_writers.load([offset, 0])
+        q_factor = load(prepared.factors, (tile + chunk, head, 0, steps), None)
+        k_factor = load(prepared.factors, (tile + chunk, head, 1, steps), None)
         decay = load(prepared.decay, (tile + chunk, head, tl.arange(0, BK)), None)
         if states.every_chunk is not None:
-            wanted = in_state if C == _SPACING else in_state & (offset % _SPACING == 0)
-            store(states.every_chunk, (first_row + offset // _SPACING,) + cells, state, wanted)
+            if C == _SPACING or offset % _SPACING == 0:
+                history.store([offset // _SPACING, first_value, 0], narrow(state, history.dtype)[None, :, :])
         if states.snapshots is not None:
             if offset == snapshot_at:
                 store(states.snapshots, (request,) + cells, state, in_state)
 
         operand = narrow(state, DTYPE)
         recalled, answer = dot(operand, tl.trans(key), None), dot(operand, tl.trans(query), None)
-        if prepared.factors is not None:
-            answer *= load(prepared.factors, (tile + chunk, head, 0, steps), None)[None, :]
-            recalled *= load(prepared.factors, (tile + chunk, head, 1, steps), None)[None, :]
-        residual = narrow(widen(tl.trans(value)) - recalled, DTYPE)
-        answer = dot(residual, tl.trans(scores), answer)
+        residual = narrow(widen(tl.trans(value)) - recalled * k_factor[None, :], DTYPE)
+        answer = dot(residual, tl.trans(scores), answer * q_factor[None, :])
         state = dot(residual, writers, state * decay[None, :])
-        store(out, (row, rows, head, values[None, :]), tl.trans(narrow(answer, DTYPE)), in_rows & in_v[None, :])
+        outputs.store([offset, first_value], tl.trans(narrow(answer, DTYPE)))
 
     if states.snapshots is not None:
         store(states.snapshots, (request,) + cells, state, in_state & (snapshot_at == length))

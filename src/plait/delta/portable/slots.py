@@ -28,4 +28,4 @@ def resumes(has_state: View | None, request: tl.tensor) -> tl.tensor:
 @triton.jit
 def filler(harmless: tl.tensor) -> tl.tensor:
     """The output of rows that are not computed: zero for padding, NaN for a request with an index out of range."""
-    return tl.where(harmless, 0.0, float("nan"))
+    return tl.where(harmless != 0, 0.0, float("nan"))

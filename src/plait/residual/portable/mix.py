@@ -17,9 +17,23 @@ _MAX_HIDDEN = 65536
 
 
 @triton.jit
-def _scores(rows: tl.tensor, weight: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
-    products, squares = tl.split(tl.sum(tl.join(rows * weight, rows * rows), 1))
-    return products * tl.rsqrt(squares / HIDDEN + eps)
+def _absorb(
+    mix: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax: `mix` is the sum of exp(score - top) * row so far, `total` that of the weights."""
+    products, squares = tl.split(tl.sum(tl.join(rows * widen(weight), rows * rows), 1))
+    scores = tl.where(live, products * tl.rsqrt(squares / HIDDEN + eps), -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores))
+    shares, kept = exp(scores - new_top), exp(top - new_top)
+    mix = mix * kept + tl.sum(rows * shares[:, None], 0, keep_dims=True)
+    return mix, new_top, total * kept + tl.sum(shares)
 
 
 @kernel
@@ -38,6 +52,8 @@ def _mix_kernel(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     columns, rows = tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)
@@ -45,32 +61,27 @@ def _mix_kernel(
     follow_previous_kernel()
 
     own = fetch(prefix, (token, columns), inside)
-    coming = fetch(bank, (token, rows[:, None], columns), (rows < nvb)[:, None] & inside)
-    weight = load(score_weight, (columns,), inside)
-    if norm_weight is not None:
+    if addend is not None:
+        extra = fetch(addend, (token, columns), inside)
+    weight = fetch(score_weight, (columns,), inside)
+    if norm_weight is not None and EARLY:
+        gain = fetch(norm_weight, (columns,), inside)
+    mix, top, total = tl.zeros([1, BLOCK], tl.float32), -float("inf"), 0.0
+    for first in tl.range(0, nvb, ROWS, num_stages=STAGES):
+        live = first + rows < nvb
+        frozen = load(bank, (token, (first + rows)[:, None], columns), live[:, None] & inside)
+        mix, top, total = _absorb(mix, top, total, frozen, live, weight, eps, HIDDEN)
+
+    if norm_weight is not None and not EARLY:
         gain = fetch(norm_weight, (columns,), inside)
     if addend is not None:
-        own = narrow(widen(own) + load(addend, (token, columns), inside), own.dtype)
-    mix = widen(own)
-    top = tl.max(_scores(mix, weight, eps, HIDDEN))
-    total = 1.0
-    tl.debug_barrier()  # prefix_out may be the prefix, and in a narrow row several warps read the same element
+        own = narrow(widen(own) + widen(extra), own.dtype)
+    mix, top, total = _absorb(mix, top, total, widen(own), True, weight, eps, HIDDEN)
+    tl.debug_barrier()  # an output may be the prefix, and in a narrow row several warps read the same element
     if prefix_out is not None:
         store(prefix_out, (token, columns), own, inside)
     if write_prefix != 0:
         store(bank, (token, nvb, columns), own, inside)
-
-    for first in range(0, nvb, ROWS):
-        current = widen(coming)
-        later = first + ROWS + rows
-        coming = fetch(bank, (token, later[:, None], columns), (later < nvb)[:, None] & inside)
-        scores = tl.where(first + rows < nvb, _scores(current, weight, eps, HIDDEN), -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores))
-        shares, kept = exp(scores - new_top), exp(top - new_top)
-        mix = mix * kept + tl.sum(current * shares[:, None], 0, keep_dims=True)
-        total = total * kept + tl.sum(shares)
-        top = new_top
-
     mix *= 1.0 / total
     if norm_weight is not None:
         mix *= tl.rsqrt(tl.sum(tl.sum(mix * mix, 1)) / HIDDEN + norm_eps) * widen(gain)
@@ -80,13 +91,16 @@ def _mix_kernel(
 class Tiles(NamedTuple):
     rows: int
     warps: int
+    stages: int
+    early: bool
+    registers: int | None = None
 
 
 def choose_tiles(call: ResidualCall) -> Tiles:
     block = padded(call.prefix.shape[1])
     if call.prefix.shape[0] <= describe(call.prefix.device).processors and block <= 8192:
-        return Tiles(min(padded(call.nvb), 4), max(1, block // 512))
-    return Tiles(1, min(max(1, block // 1024), 16))
+        return Tiles(2, max(1, block // 512), 3, True)
+    return Tiles(1, min(max(1, block // 1024), 16), 3, False)
 
 
 def why_not(call: ResidualCall) -> str | None:
@@ -117,5 +131,7 @@ def launch(call: ResidualCall) -> None:
         BLOCK=padded(hidden),
         ROWS=tiles.rows,
         num_warps=tiles.warps,
-        num_stages=1,
+        STAGES=tiles.stages,
+        EARLY=tiles.early,
+        maxnreg=tiles.registers,
     )

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import triton
 
 from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
@@ -83,8 +82,6 @@ def launch(call: AttentionCall) -> None:
     split_outs = call.q.new_empty(splits if splits > 1 else 0, *call.out.shape, dtype=torch.float32)
     split_lses = split_outs.new_empty(split_outs.shape[:-1])
     lengths = (call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_q, call.seqused_k, call.first_key)
-    if tiles.tma:
-        triton.set_allocator(lambda size, align, stream: call.q.new_empty(size, dtype=torch.int8))
     run(
         flash_kernel,
         (count_tiles(call.cu_seqlens_q, call.q, tiles.rows, group), kv_heads, splits),

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from plait.core.portable.descriptors import rows_of
 from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.numerics import LN_2, LOG2_E, dot, narrow, tanh
 from plait.core.portable.ragged import clamp, find_tile
-from plait.core.portable.views import View, at, fetch, load, store, within
+from plait.core.portable.views import View, fetch, load, store, within
 from plait.softmax.portable.pages import Pages, locate, pages_exist
 
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
@@ -80,11 +81,6 @@ def _visible(
 def _columns(x: View, index: tl.tuple, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
     return fetch(x, index + (FIRST + columns,), mask & within(columns, END - FIRST))
-
-
-@triton.jit
-def _descriptor(x: View, row: tl.tensor, first: tl.tensor, count: tl.tensor, head: tl.tensor, DIM: tl.constexpr, BN: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.make_tensor_descriptor(at(x, (row, first, head)), [tl.maximum(count, 1), DIM], [x.strides[1], 1], [BN, WIDTH])
 
 
 @kernel
@@ -155,10 +151,10 @@ def flash_kernel(
         valid &= (first >= end) | ((key_row >= 0) & (key_row < page_count))
     end = tl.where(valid, end, first)
     if TMA:
-        k_tiles = _descriptor(k, key_row, key_start + first, end - first, kv_head, D, BN, BD)
+        origin = (key_row, key_start + first, kv_head)
+        k_tiles, v_tiles = rows_of(k, origin, end - first, D, BN, BD), rows_of(v, origin, end - first, DV, BN, BDV)
         if BD_REST > 0:
-            k_rest_tiles = _descriptor(k, key_row, key_start + first, end - first, kv_head, D, BN, BD_REST)
-        v_tiles = _descriptor(v, key_row, key_start + first, end - first, kv_head, DV, BN, BDV)
+            k_rest_tiles = rows_of(k, origin, end - first, D, BN, BD_REST)
 
     # A positive scale commutes with the maximum, and then costs nothing: it joins the exponent's subtraction.
     LATE_SCALE: tl.constexpr = POSITIVE_SCALE and softcap is None

@@ -1,0 +1,46 @@
+"""With a GPU the tests run on it. Without one, the Triton kernels run on the CPU in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import plait
+from tests.support import DEVICE
+
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests.interpreter import patch_once_per_launch
+
+    patch_once_per_launch()
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE == "cpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    with plait.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def unchecked_kernels(monkeypatch):
+    """Bad indices reach the Triton kernels, as they do on a GPU without PLAIT_CHECK."""
+    monkeypatch.setattr("plait.core.op.reads_values", lambda device: False)
+    with plait.use_backend("triton"):
+        yield
