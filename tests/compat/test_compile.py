@@ -64,3 +64,11 @@ def test_packed_attention():
     hosts = {"cu_seqlens_q_host": [0, 3, 7], "cu_seqlens_k_host": [0, 5, 7]}
     assert_close(compiled(sglang.flash_attn_varlen_func)(**case), reference.attention(**case))
     assert_close(compiled(sglang.fused_infer_attention_varlen)(**case, **hosts), reference.attention(**case))
+
+
+def test_per_value_beta():
+    ((q, k, v, g, beta), _), state = inputs("kda", 2, 3), pool(2)
+    expected = state.clone()
+    o, _ = compiled(sglang.fused_recurrent_kda)(q, k, v, g, beta[..., None].expand(v.shape), None, state)
+    assert_close(o, reference.delta_prefill(q, k, v, g, beta, expected))
+    assert_close(state, expected, TOLERANCE)

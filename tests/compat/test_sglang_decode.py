@@ -80,6 +80,16 @@ def test_several_key_heads_are_unpacked_in_order():
     assert_close(KDA(**arguments)[0][:, 0], expected)
 
 
+@pytest.mark.parametrize(("given", "wanted"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)])
+def test_out_has_its_own_dtype(given, wanted):
+    arguments, native = step(GDN, "gdn softplus")
+    out, expected = arguments["out"].to(wanted), arguments["initial_state"].clone()
+    result, state = GDN(**arguments | {"mixed_qkv": arguments["mixed_qkv"].to(given), "out": out})
+    assert result is out
+    assert_close(out[:, 0], reference.delta_decode(**native, state=expected))
+    assert_close(state, expected)
+
+
 def test_a_pool_with_gaps_is_updated_where_it_lies(backend):
     arguments, native = step(GDN, "gdn softplus", SQUARE)
     expected = arguments["initial_state"]
@@ -147,6 +157,13 @@ def test_no_rows(function):
     assert function(**arguments)[0].shape == (0, 1, HV, V)
 
 
+@pytest.mark.parametrize(("function", "rule"), [PACKED[0], *REPLAY[:3]])
+def test_a_missing_tensor_is_named(function, rule):
+    arguments, _ = step(function, rule)
+    for name in [name for name, x in arguments.items() if torch.is_tensor(x)]:
+        raises(ValueError, f"`{name}` must be a tensor, got NoneType", function, arguments | {name: None})
+
+
 def leading_axis(x):
     return x[None]
 
@@ -204,6 +221,7 @@ def test_each_packed_check_precedes_the_later_ones(function, rule, index):
     ("phrase", "changes"),
     [
         ("`initial_state` must be a 4D tensor (got ndim=5)", {"initial_state": leading_axis}),
+        ("`mixed_qkv` must be a 2D tensor", {"mixed_qkv": leading_axis}),
         ("`write_pos` must be int32", {"write_pos": torch.Tensor.long}),
         ("`write_pos` must be int32 of shape [4]", {"write_pos": fewer_rows}),
         ("`force_flush` must be int32", {"force_flush": ints([0] * 4, torch.bool)}),

@@ -35,6 +35,8 @@ def test_any_row_count_and_hidden_size(backend, nvb, write_prefix, cw_dtype):
         (ValueError, "nvb must be in [0, 12], got 13", {"nvb": 13, "ow": last_strided}),
         (ValueError, "nvb must be in [0, 12], got -1", {"nvb": -1}),
         (ValueError, "nvb must be in [0, 11], got 12", {"nvb": 12, "write_prefix": True}),
+        (RuntimeError, "nvb must be an int", {"nvb": None}),
+        (RuntimeError, "out must be a tensor", {"out": None}),
         (RuntimeError, "ow must be contiguous", {"ow": last_strided}),
         (RuntimeError, "out must be contiguous bfloat16", {"out": torch.Tensor.float}),
         (RuntimeError, "score_weight is cw here", {"cw": lambda cw: cw[:-1]}),

@@ -132,7 +132,7 @@ def test_chunk_kda_defaults_return_only_o_and_skip_the_l2_norm():
     x, state, _ = sequences("kda", 2, [3])
     x[1] *= 0.15
     expected = reference.delta_prefill(*x, state.clone(), scale=0.4, normalize_qk=False)
-    assert_close(CHUNK_KDA(*x, 0.4, state, ints([0, 1]), unknown=1), expected)
+    assert_close(CHUNK_KDA(*x, 0.4, state, ints([0, 1]), unknown=1, state_v_first=True), expected)
 
 
 def arguments_of(rule, heads=None, batch=1):
@@ -152,10 +152,15 @@ HUGE = Heads(H, HV, 264, V)
         *[(function, ValueError, "initial_state", {"initial_state": lambda x: x.mT}) for function in RULES],
         (RECURRENT_GDN, ValueError, "The number of initial states", {"initial_state": pool(3)}),
         (RECURRENT_GDN, AssertionError, "scale must be positive", {"scale": 0.0}),
-        (RECURRENT_GDN, NotImplementedError, "per-value beta", {"beta": uniform(1, 3, HV, V)}),
         (RECURRENT_GDN, ValueError, "one decay per head", {"g": uniform(1, 3, HV, K)}),
         (RECURRENT_KDA, ValueError, "one per key channel", {"g": uniform(1, 3, HV)}),
-        (RECURRENT_KDA, NotImplementedError, "per-value beta", {"beta": uniform(1, 3, HV, V)}),
+        (
+            RECURRENT_KDA,
+            ValueError,
+            "state has shape",
+            {"beta": uniform(1, 3, HV, V), "initial_state": lambda x: x[:, :1]},
+        ),
+        (RECURRENT_KDA, NotImplementedError, "state_v_first=False", {"state_v_first": False}),
         (RECURRENT_KDA, NotImplementedError, "ssm_state_indices", {"ssm_state_indices": ints([1, 0])}),
         (CHUNK_GDN, ValueError, "The number of initial states", {"initial_state_indices": ints([0])}),
         (CHUNK_GDN, AssertionError, "float32", FP32),
@@ -171,6 +176,9 @@ HUGE = Heads(H, HV, 264, V)
         (CHUNK_KDA, AssertionError, "must be fp32", {"track_state": pool(2).half(), "track_chunk_idx": ints([0, 0])}),
         (CHUNK_KDA, ValueError, "one per key channel", {"g": uniform(1, 3, HV)}),
         (CHUNK_KDA, NotImplementedError, "allow_neg_eigval", {"allow_neg_eigval": True}),
+        (CHUNK_KDA, NotImplementedError, "inplace_update=False", {"inplace_update": False}),
+        (CHUNK_KDA, NotImplementedError, "transpose_state_layout=False", {"transpose_state_layout": False}),
+        (CHUNK_KDA, NotImplementedError, "return_intermediate_states", {"return_intermediate_states": True}),
     ],
     ids=phrase_id,
 )

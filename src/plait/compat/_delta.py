@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.compat import _per_value
 from plait.compat._errors import fail_as, on_behalf_of, refuse
 from plait.core.checks import Dims, fail
 from plait.delta.calls import SNAPSHOT_TOKENS
@@ -28,7 +29,10 @@ _NAMESAKE_OPTIONS = (
     "inplace_final_state",
     "lower_bound",
     "num_accepted_tokens",
+    "output_intermediate_states",
+    "return_intermediate_states",
     "ssm_state_indices",
+    "track_state",
     "use_beta_sigmoid_in_kernel",
     "use_gate_in_kernel",
 )
@@ -93,14 +97,8 @@ def constant(value: float, v: Tensor) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=v.device).expand(v.shape[:3])
 
 
-def scalar_beta(function: str, beta: Tensor | None, v: Tensor) -> Tensor:
-    """The beta of a recurrent function, where it is optional."""
-    if beta is None:
-        return constant(1.0, v)
-    if Dims(function).rank("beta", beta) == 4:
-        problem = f"a per-value beta (shape {list(beta.shape)}) is not supported"
-        fail_as(NotImplementedError, function, problem, "pass beta as [batch, tokens, value_heads]")
-    return beta
+def optional_beta(beta: Tensor | None, v: Tensor) -> Tensor:
+    return constant(1.0, v) if beta is None else beta
 
 
 def raw_gate(A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None = None) -> Gate:
@@ -131,10 +129,14 @@ def advance(
     cu_seqlens: Tensor | None,
     update_state: bool = True,
     chunk_states: Tensor | None = None,
+    gv: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
     """Runs (q, k, v, g, beta) from one [value_heads, value_dim, key_dim] state per sequence, and returns o."""
     with on_behalf_of(function, ALIASES):
+        if gv is not None or Dims(function).rank("beta", inputs[4]) == 4:
+            options |= {"cu_seqlens": cu_seqlens, "update_state": update_state}
+            return _per_value.advance(function, inputs, gv, state, **options)
         if state is not None and update_state and chunk_states is None and _is_one_step(inputs, cu_seqlens):
             q, k, v, g, beta = (x.squeeze(1) for x in inputs)
             return delta_decode(q, k, v, g, beta, state, **options).unsqueeze(1)
@@ -161,6 +163,7 @@ def advance_copy(
     gate: Gate | None = None,
     beta_gate: BetaGate | None = None,
     chunk_states: Tensor | None = None,
+    gv: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`advance`, leaving `initial_state` alone. Returns o and, if asked, a new fp32 state in the same layout."""
     _, k, v, _, _ = inputs
@@ -189,6 +192,7 @@ def advance_copy(
         cu_seqlens=cu_seqlens,
         update_state=update_state,
         chunk_states=chunk_states if v_first or chunk_states is None else chunk_states.mT,
+        gv=gv,
         scale=scale,
         normalize_qk=normalize_qk,
         gate=gate,

@@ -89,7 +89,9 @@ def _fail_rank(function: str, name: str, x: Tensor, packed: bool) -> None:
     rank, boundaries = x.dim(), "cu_seqlens_q" if name == "q" else "cu_seqlens_k"
     if packed:
         expected = f"varlen expects {name} rank 3 or 5"
-        fix = f"pass {name}.flatten(0, 1), or drop {boundaries}" if rank == 4 else "pass it as [tokens, heads, dim]"
+        fix = "pass it as [tokens, heads, dim]"
+        if rank == 4:
+            fix = f"pass {name}.flatten(0, 1), or None for {boundaries}"
     else:
         expected = f"non-varlen expects {name} rank 4 or 5"
         fix = "pass it as [batch, tokens, heads, dim]"

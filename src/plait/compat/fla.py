@@ -48,7 +48,10 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """GDN, returning `(o, final_state)`. g is [batch, tokens, value_heads]; `gk` adds a log decay per key channel."""
+    """GDN, returning `(o, final_state)`. g [batch, tokens, value_heads] is the log decay, or raw with its flag.
+
+    `gk` and `gv` add a log decay per key and value channel. `gv`, or a beta per value channel, takes a slow path.
+    """
     function = "fused_recurrent_gated_delta_rule"
     v_first = _layout(function, state_v_first, kwargs)
     _delta.check_ranks(function, q=q, k=k, v=v)
@@ -60,17 +63,16 @@ def fused_recurrent_gated_delta_rule(
                 fail(function, f"use_gate_in_kernel needs {name}", "pass it, or drop the flag if g is a log decay")
         gate = _delta.raw_gate(A_log, dt_bias)
     beta_gate = _beta_gate(function, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    refuse(function, "the state decays per head (g) or per key channel (gk)", gv=gv)
     _delta.refuse_namesake_options(function, kwargs)
     if g is not None:
         _delta.check_gate_rank(function, g, per_channel=False)
-    if gk is not None:
-        g, gate = _per_channel_decay(function, g, gk, gate), None
-    elif g is None:
+    if gk is not None or gv is not None:
+        g, gate = _summed_decay(function, g, gk, gate), None
+    if g is None:
         g = _delta.constant(0.0, v)
     return _delta.advance_copy(
         function,
-        (q, k, v, g, _delta.scalar_beta(function, beta, v)),
+        (q, k, v, g, _delta.optional_beta(beta, v)),
         initial_state,
         output_final_state=output_final_state,
         v_first=v_first,
@@ -79,6 +81,7 @@ def fused_recurrent_gated_delta_rule(
         normalize_qk=use_qk_l2norm_in_kernel,
         gate=gate,
         beta_gate=beta_gate,
+        gv=gv,
     )
 
 
@@ -101,7 +104,10 @@ def chunk_gated_delta_rule(
     cp_context: object = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """GDN, returning `(o, final_state)`. `use_gate_in_kernel`, `A_log` and `dt_bias` come through `kwargs`."""
+    """GDN, returning `(o, final_state)`. g [batch, tokens, value_heads] is the log decay, or raw with its flag.
+
+    That flag, `use_gate_in_kernel`, comes through `kwargs` with `A_log` and `dt_bias`.
+    """
     function = "chunk_gated_delta_rule"
     v_first = _layout(function, state_v_first, kwargs)
     _delta.check_ranks(function, q=q, k=k, v=v)
@@ -123,6 +129,7 @@ def chunk_gated_delta_rule(
     beta_gate = _beta_gate(function, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     _delta.refuse_namesake_options(function, kwargs)
     _delta.check_gate_rank(function, g, per_channel=False)
+    Dims(function).check("beta", beta, "batch tokens value_heads", fix="only recurrent functions take one per channel")
     return _delta.advance_copy(
         function,
         (q, k, v, g, beta),
@@ -157,7 +164,7 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """KDA, returning `(o, final_state)`. g is [batch, tokens, value_heads, key_dim]."""
+    """KDA, returning `(o, final_state)`. g [..., value_heads, key_dim] is the log decay, or raw with its flag."""
     function = "fused_recurrent_kda"
     v_first = _layout(function, state_v_first, kwargs)
     _delta.check_ranks(function, q=q, k=k, v=v)
@@ -168,7 +175,7 @@ def fused_recurrent_kda(
     _delta.check_gate_rank(function, g, per_channel=True)
     return _delta.advance_copy(
         function,
-        (q, k, v, g, _delta.scalar_beta(function, beta, v)),
+        (q, k, v, g, _delta.optional_beta(beta, v)),
         initial_state,
         output_final_state=output_final_state,
         v_first=v_first,
@@ -205,7 +212,9 @@ def chunk_kda(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | tuple[Tensor, Tensor | None, Tensor]:
-    """KDA, returning `(o, final_state)`. `A_log` and `dt_bias` come through `kwargs`.
+    """KDA, returning `(o, final_state)`. g [..., value_heads, key_dim] is the log decay, or raw with its flag.
+
+    `A_log` and `dt_bias` come through `kwargs`.
 
     `return_intermediate_states` appends h, [batch, chunks, ...]: the state entering each 64-token chunk, in k's dtype.
     With `cu_seqlens` but no `cu_seqlens_cpu`, h may end in spare rows, which are uninitialised.
@@ -213,7 +222,7 @@ def chunk_kda(
     function = "chunk_kda"
     v_first = _layout(function, state_v_first, kwargs)
     refuse(function, _NO_CONTEXT_PARALLEL, cp_context=cp_context)
-    _delta.check_ranks(function, q=q, k=k, v=v)
+    _delta.check_ranks(function, q=q, v=v)
     _delta.count_sequences(function, q, cu_seqlens, initial_state)
     if initial_state is not None and initial_state.dtype != torch.float32:
         problem = f"initial_state must be in float32, got {initial_state.dtype}"
@@ -277,19 +286,19 @@ def _kda_gate(function: str, A_log: Tensor | None, dt_bias: Tensor | None, lower
     return _delta.raw_gate(A_log, dt_bias, lower_bound)
 
 
-def _per_channel_decay(function: str, g: Tensor | None, gk: Tensor, gate: Gate | None) -> Tensor:
-    """The log decay of a head plus that of its key channels, which is a KDA gate."""
+def _summed_decay(function: str, g: Tensor | None, gk: Tensor | None, gate: Gate | None) -> Tensor | None:
+    """The final log decay of a head, plus that of its key channels if there is one, which makes it a KDA gate."""
     dims = Dims(function)
-    dims.check("gk", gk, "batch tokens value_heads key_dim")
+    dims.optional("g", g, "batch tokens value_heads")
+    dims.optional("gk", gk, "batch tokens value_heads key_dim")
     if g is None:
         return gk
-    dims.check("g", g, "batch tokens value_heads")
     g = g.float()
     if gate is not None and gate.A_log is not None:
         dims.check("A_log", gate.A_log, "value_heads")
         dims.optional("dt_bias", gate.dt_bias, "value_heads")
         g = -gate.A_log.float().exp() * torch.nn.functional.softplus(g if gate.dt_bias is None else g + gate.dt_bias)
-    return g.unsqueeze(-1) + gk
+    return g if gk is None else g.unsqueeze(-1) + gk
 
 
 def _check_chunk_size(function: str, kwargs: dict[str, Any], allowed: tuple[int, ...]) -> int:
@@ -306,7 +315,7 @@ def _check_head_groups(kind: type[Exception], function: str, q: Tensor, v: Tenso
 
 
 def _check_chunk_kda_shapes(function: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> None:
-    if q.shape != k.shape:
+    if Dims(function).rank("k", k) != 4 or q.shape != k.shape:
         problem = f"q and k must have the same shape, got {list(q.shape)} and {list(k.shape)}"
         fail_as(AssertionError, function, problem, "only v may have more heads or another head size")
     _delta.check_key_dim(function, k)

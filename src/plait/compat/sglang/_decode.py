@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plait.compat._errors import on_behalf_of
-from plait.core.checks import fail
+from plait.core.checks import FLOATS, fail
 from plait.delta.ops import delta_decode
 from plait.delta.options import Gate, ReplayRing
 
@@ -23,6 +23,7 @@ _ALIASES = {
     "slots": "ssm_state_indices",
     "ring": "(d_cache, k_cache, g_cache, write_pos, force_flush)",
 }
+_QKV_AXES = "[B, 2 * H * K + HV * V]"
 
 
 class _Packed(NamedTuple):
@@ -50,7 +51,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     ssm_state_indices: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """One GDN step, updating the pool. a and b are [batch, value_heads]."""
+    """One GDN step, updating the pool. a and b are raw, [batch, value_heads]."""
     packed = _Packed(mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices)
     return _decode("fused_recurrent_gated_delta_rule_packed_decode", packed, scale, use_qk_l2norm_in_kernel, kda=False)
 
@@ -68,7 +69,7 @@ def fused_recurrent_kda_packed_decode(
     use_qk_l2norm_in_kernel: bool = False,
     lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One KDA step, updating the pool. a is [batch, value_heads * key_dim]; `lower_bound` picks the sigmoid gate."""
+    """One KDA step on the pool. a is raw, [batch, value_heads * key_dim]; `lower_bound` picks the sigmoid gate."""
     function = "fused_recurrent_kda_packed_decode"
     packed = _Packed(mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices)
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=True, lower_bound=lower_bound)
@@ -111,7 +112,7 @@ def helion_fused_recurrent_kda_replayssm_decode(
     use_qk_l2norm_in_kernel: bool = False,
     lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One KDA step on a `plait.ReplayRing`. a is [batch, value_heads, key_dim] or flat, and dt_bias likewise."""
+    """One KDA step on a `plait.ReplayRing`. a is raw, [batch, value_heads, key_dim] or flat, and dt_bias likewise."""
     function = "helion_fused_recurrent_kda_replayssm_decode"
     a, dt_bias = _flatten_kda_gate(function, a, dt_bias)
     packed = _Packed(mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices)
@@ -141,12 +142,14 @@ def fused_recurrent_linear_replayssm_decode(
     num_stages: int = 3,
     nk: int = 2,
 ) -> tuple[Tensor, Tensor]:
-    """One GDN or KDA step on a `plait.ReplayRing`. For KDA, a is [batch, value_heads, key_dim], and dt_bias one row.
+    """One GDN or KDA step on a `plait.ReplayRing`. a is raw.
 
+    For KDA, a is [batch, value_heads, key_dim] and dt_bias [value_heads, key_dim].
     The last four arguments tune SGLang's kernel and have no effect.
     """
     function = "fused_recurrent_linear_replayssm_decode"
     if is_kda:
+        _check_rank(function, "mixed_qkv", mixed_qkv, 2, _QKV_AXES)
         _check_rank(function, "initial_state", initial_state, 4, "[slots, HV, V, K]")
         channels = (initial_state.shape[1], initial_state.shape[3])
         _check_shape(function, "a", a, "[B, HV, K]", (*mixed_qkv.shape[:1], *channels))
@@ -173,9 +176,13 @@ def _decode(
         _check_ring(function, ring, packed, key_heads, kda)
     mixed_qkv, a, b, A_log, dt_bias, pool, out, slots = packed
     batch, (_, value_heads, value_dim, key_dim) = mixed_qkv.shape[0], pool.shape
+    # The native op has one dtype for v and out, and SGLang does not.
+    recast = out.dtype != mixed_qkv.dtype and out.dtype in FLOATS and mixed_qkv.dtype in FLOATS
+    if recast:
+        mixed_qkv = mixed_qkv.float()
     q, k, v = mixed_qkv.split_with_sizes((key_heads * key_dim, key_heads * key_dim, value_heads * value_dim), 1)
     with on_behalf_of(function, _ALIASES):
-        delta_decode(
+        o = delta_decode(
             q.view(batch, key_heads, key_dim),
             k.view(batch, key_heads, key_dim),
             v.view(batch, value_heads, value_dim),
@@ -188,12 +195,20 @@ def _decode(
             normalize_qk=normalize_qk,
             scale=scale,
             ring=ring,
-            out=out.squeeze(1),
+            out=None if recast else out.squeeze(1),
         )
+    if recast:
+        out.copy_(o.unsqueeze(1))
     return out, pool
 
 
+def _check_tensor(function: str, name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        fail(function, f"`{name}` must be a tensor, got {type(x).__name__}", "no tensor but `force_flush` is optional")
+
+
 def _check_rank(function: str, name: str, x: Tensor, rank: int, axes: str) -> None:
+    _check_tensor(function, name, x)
     if x.dim() != rank:
         fail(function, f"`{name}` must be a {rank}D tensor (got ndim={x.dim()})", f"pass it as {axes}")
 
@@ -205,6 +220,7 @@ def _check_last_stride(function: str, name: str, x: Tensor) -> None:
 
 
 def _check_shape(function: str, name: str, x: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    _check_tensor(function, name, x)
     if x.shape != shape:
         fail(
             function,
@@ -215,6 +231,7 @@ def _check_shape(function: str, name: str, x: Tensor, axes: str, shape: tuple[in
 
 def _flatten_kda_gate(function: str, a: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     for name, x, rank in (("a", a, 2), ("dt_bias", dt_bias, 1)):
+        _check_tensor(function, name, x)
         if x.dim() not in (rank, rank + 1) or not x.is_contiguous():
             problem = f"`{name}` must be a contiguous {rank}D or {rank + 1}D tensor"
             got = f"shape {list(x.shape)}, strides {x.stride()}"
@@ -224,8 +241,8 @@ def _flatten_kda_gate(function: str, a: Tensor, dt_bias: Tensor) -> tuple[Tensor
 
 def _check_layouts(function: str, packed: _Packed) -> None:
     """Ranks, strides and devices, in SGLang's order."""
-    mixed_qkv, a, b, A_log, dt_bias, _, out, slots = packed
-    _check_rank(function, "mixed_qkv", mixed_qkv, 2, "[B, 2 * H * K + HV * V]")
+    mixed_qkv, a, b, A_log, dt_bias, pool, out, slots = packed
+    _check_rank(function, "mixed_qkv", mixed_qkv, 2, _QKV_AXES)
     _check_last_stride(function, "mixed_qkv", mixed_qkv)
     _check_rank(function, "a", a, 2, "[B, HV], or [B, HV * K] for KDA")
     _check_rank(function, "b", b, 2, "[B, HV]")
@@ -236,6 +253,8 @@ def _check_layouts(function: str, packed: _Packed) -> None:
     _check_last_stride(function, "A_log", A_log)
     _check_last_stride(function, "dt_bias", dt_bias)
     _check_rank(function, "ssm_state_indices", slots, 1, "[B]")
+    _check_tensor(function, "initial_state", pool)
+    _check_tensor(function, "out", out)
     if not out.is_contiguous():
         fail(function, f"`out` must be contiguous (got strides {out.stride()})", "allocate it with torch.empty")
     device = mixed_qkv.device
@@ -281,6 +300,7 @@ def _check_sizes(function: str, packed: _Packed, kda: bool) -> int:
 
 def _check_ring(function: str, ring: ReplayRing, packed: _Packed, key_heads: int, kda: bool) -> None:
     batch, (_, value_heads, value_dim, key_dim) = packed.mixed_qkv.shape[0], packed.initial_state.shape
+    _check_tensor(function, "write_pos", ring.cursor)
     for name, x in (("write_pos", ring.cursor), ("force_flush", ring.flush)):
         if x is not None and (x.dtype != torch.int32 or x.shape != (batch,)):
             problem = f"`{name}` must be int32 of shape [{batch}] (got {x.dtype}, {list(x.shape)})"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.compat import _delta
-from plait.compat._errors import fail_as, on_behalf_of
+from plait.compat._errors import fail_as, on_behalf_of, refuse
 from plait.core.checks import Dims
 from plait.delta.ops import delta_prefill
 from plait.delta.options import Snapshot
@@ -39,7 +39,7 @@ def fused_recurrent_gated_delta_rule(
     _delta.check_gate_rank(function, g, per_channel=False)
     return _delta.advance_copy(
         function,
-        (q, k, v, g, _delta.scalar_beta(function, beta, v)),
+        (q, k, v, g, _delta.optional_beta(beta, v)),
         initial_state,
         output_final_state=output_final_state,
         v_first=True,
@@ -69,7 +69,7 @@ def fused_recurrent_kda(
     function = "fused_recurrent_kda"
     _delta.check_ranks(function, q=q, k=k, v=v)
     sequences = _delta.count_sequences(function, q, cu_seqlens)
-    _delta.refuse_namesake_options(function, kwargs)
+    _refuse_namesake_options(function, kwargs)
     _delta.check_gate_rank(function, g, per_channel=True)
     if initial_state is None:
         state = v.new_zeros(sequences, *v.shape[2:], k.shape[3], dtype=torch.float32)
@@ -77,7 +77,7 @@ def fused_recurrent_kda(
         state = initial_state
     else:
         state = initial_state[:sequences].clone(memory_format=torch.contiguous_format)
-    inputs = (q, k, v, g, _delta.scalar_beta(function, beta, v))
+    inputs = (q, k, v, g, _delta.optional_beta(beta, v))
     o = _delta.advance(
         function, inputs, state, cu_seqlens=cu_seqlens, scale=scale, normalize_qk=use_qk_l2norm_in_kernel
     )
@@ -169,7 +169,7 @@ def chunk_kda(
     _delta.count_sequences(function, q, cu_seqlens, initial_state_indices)
     snapshot = _snapshot(function, track_state, track_chunk_idx)
     _delta.check_key_dim(function, k)
-    _delta.refuse_namesake_options(function, kwargs)
+    _refuse_namesake_options(function, kwargs)
     _delta.check_gate_rank(function, g, per_channel=True)
     h = None
     if output_intermediate_states:
@@ -194,6 +194,15 @@ def chunk_kda(
             snapshot=snapshot,
         )
     return o if h is None else (o, h)
+
+
+def _refuse_namesake_options(function: str, kwargs: dict[str, Any]) -> None:
+    """Also refuses those that ask, by being false, for what the KDA functions do not do."""
+    _delta.refuse_namesake_options(function, kwargs)
+    for name in ("inplace_update", "inplace_final_state", "state_v_first", "transpose_state_layout"):
+        if kwargs.get(name) is False:
+            fix = "plait.delta_prefill takes update_state=False, and state.mT for the other layout"
+            refuse(function, fix, **{f"{name}=False": True})
 
 
 def _snapshot(function: str, states: Tensor | None, chunk: Tensor | None) -> Snapshot | None:
