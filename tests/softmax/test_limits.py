@@ -82,3 +82,12 @@ def test_many_requests(requests, heads):
     expected = run(pool | {name: x[rows] for name, x in batch.items()}, reference)
     assert_matches((out[rows], lse[rows]), expected)
     assert_close(plait.merge_attention([out, out], [lse, lse])[0][rows], expected[0])
+
+
+@pytest.mark.parametrize(("requests", "heads"), [(2048, 32), (1024, 64)])
+def test_many_packed_prefills(requests, heads):
+    q, k, v = device_randn(3, requests, 3, heads, DIM)
+    bounds = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ints(range(0, 3 * requests + 1, 3)))
+    out = plait.attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **bounds, causal=True)
+    rows = sample(requests)
+    assert_close(out.view(q.shape)[rows], reference.attention(q[rows], k[rows], v[rows], causal=True))

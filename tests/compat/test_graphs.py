@@ -1,0 +1,70 @@
+"""The drop-ins read no length or slot on the host, so a captured call follows new ones."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from plait.compat import fla, sglang
+from tests.compat.cases import inputs
+from tests.compat.test_sglang_decode import step as decode_step
+from tests.composition import assert_same, copied, effects, on_gpu_kernels
+from tests.delta.cases import pool
+from tests.softmax.cases import dense, packed
+from tests.support import boundaries, ints
+
+NORMALIZED = {"use_qk_l2norm_in_kernel": True}
+
+
+def sequences(rule, lengths):
+    tensors = dict(zip(("q", "k", "v", "g", "beta"), inputs(rule, 1, 128)[0], strict=True))
+    return tensors | {"initial_state": pool(2), "cu_seqlens": boundaries(lengths)}
+
+
+def fla_case(lengths, slots):
+    return partial(fla.chunk_kda, output_final_state=True, state_v_first=True, **NORMALIZED), sequences("kda", lengths)
+
+
+def prefill_case(lengths, slots):
+    def prefill(**tensors):
+        o, _, h = sglang.chunk_gated_delta_rule(**tensors, **NORMALIZED)
+        return o, h[:, :2]  # the rest may be spare
+
+    return prefill, sequences("gdn", lengths) | {"initial_state_indices": ints(slots)}
+
+
+def replay_case(lengths, slots):
+    function = sglang.helion_fused_recurrent_kda_replayssm_decode
+    arguments, _ = decode_step(function, "kda bounded")
+    arguments |= {"ssm_state_indices": ints([*slots, -1, 3]), "force_flush": ints([*slots, 0, 0])}
+    tensors = {name: arguments.pop(name) for name, x in list(arguments.items()) if torch.is_tensor(x)}
+    return partial(function, **arguments), tensors
+
+
+def varlen_case(lengths, slots):
+    return partial(sglang.flash_attn_varlen_func, causal=True), packed(lengths, lengths)
+
+
+def kvcache_case(lengths, slots):
+    _, k_cache, v_cache = dense(2, 1, 128).values()
+    cache = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": ints(lengths), "cache_batch_idx": ints(slots)}
+    return partial(sglang.flash_attn_with_kvcache, causal=True), dense(2, 1, 1) | cache
+
+
+CASES = [fla_case, prefill_case, replay_case, varlen_case, kvcache_case]
+
+
+@pytest.mark.gpu
+@on_gpu_kernels
+@pytest.mark.parametrize("case", CASES)
+def test_graph_replays_with_new_lengths_and_slots(case, backend):
+    """Capture also fails on any read from the device."""
+    (step, tensors), (_, others) = case([64, 64], [0, 1]), case([1, 127], [1, 0])
+    expected = effects(step, copied(others))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = effects(step, tensors)
+    for name, x in others.items():
+        tensors[name].copy_(x)
+    graph.replay()
+    assert_same(captured, expected)
