@@ -1,0 +1,1 @@
+"""Runs other programs' models on plait. Each host is imported by name, and needs that program installed."""
