@@ -1,0 +1,92 @@
+"""`plait doctor`."""
+
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+import plait
+from plait.cli.common import CommandError, best_device, describe_device, first_line
+from plait.core.backend import why_not_triton
+from plait.core.op import record_choices
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _triton_version() -> str:
+    try:
+        import triton  # its distribution's name varies with the build of PyTorch
+    except ImportError:
+        return "not installed"
+    return str(triton.__version__)
+
+
+def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
+    """One call of each op, in bf16 at head size 128."""
+
+    def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    x, per_head, weight = zeros(1, 1, 2, 128), zeros(1, 1, 2), zeros(128)
+    pages = zeros(1, 16, 2, 128), zeros(1, 16, 2, 128), zeros(1, 1, dtype=torch.int32)
+    lengths = torch.ones(1, dtype=torch.int32, device=device)
+    lse, state = zeros(1, 2, 1, dtype=torch.float32), zeros(1, 2, 128, 128, dtype=torch.float32)
+    return {
+        "attention": lambda: plait.attention(x, x, x, causal=True),
+        "paged_attention": lambda: plait.paged_attention(x, *pages, lengths, causal=True),
+        "append_kv": lambda: plait.append_kv(x, x, *pages, lengths),
+        "merge_attention": lambda: plait.merge_attention([x, x], [lse, lse]),
+        "delta_prefill": lambda: plait.delta_prefill(x, x, x, per_head, per_head, state),
+        "delta_decode": lambda: plait.delta_decode(x[0], x[0], x[0], per_head[0], per_head[0], state),
+        "causal_conv": lambda: plait.causal_conv(x[0], zeros(128, 4)),
+        "gated_norm": lambda: plait.gated_norm(x, x, weight),
+        "attn_residual": lambda: plait.attn_residual(zeros(1, 128), x[0], weight, weight, nvb=2),
+    }
+
+
+def _facts(device: torch.device) -> Table:
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("PLAIT_")]
+    if "TRITON_INTERPRET" in os.environ:
+        settings.append(f"TRITON_INTERPRET={os.environ['TRITON_INTERPRET']}")
+    facts = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
+    facts.add_row("plait", _version("plait-attn"))
+    facts.add_row("Python", platform.python_version())
+    facts.add_row("PyTorch", torch.__version__)
+    facts.add_row("Triton", _triton_version())
+    facts.add_row("Transformers", _version("transformers"))
+    facts.add_row("Device", describe_device(device))
+    facts.add_row("Triton kernels", f"cannot run: {reason}" if (reason := why_not_triton(device)) else "can run")
+    facts.add_row("Settings", " ".join(settings) or "no PLAIT_* variable is set")
+    return facts
+
+
+def doctor() -> None:
+    """Say which backend each op gets here, and why."""
+    console, device = Console(markup=False, highlight=False), best_device()
+    console.print(_facts(device))
+    table, failed = Table("op", "backend", "why", box=box.SIMPLE_HEAD), []
+    for op, call in _tiny_calls(device).items():
+        try:
+            with record_choices() as choices, warnings.catch_warnings():
+                warnings.simplefilter("ignore", plait.FallbackWarning)  # the table says the same
+                call()
+        except Exception as error:  # whatever is broken, the other ops are still worth reporting
+            failed.append(op)
+            table.add_row(op, "none", first_line(error), style="red")
+            continue
+        why = "\n".join(f"not {backend}: {reason}" for backend, reason in choices[0].passed_over.items())
+        table.add_row(op, choices[0].backend, why or ("asked for" if os.environ.get("PLAIT_BACKEND") else "the best"))
+    console.print(table)
+    if failed:
+        raise CommandError(f"cannot run {', '.join(failed)}: the table says why")

@@ -1,0 +1,41 @@
+from typing import NamedTuple
+
+import pytest
+
+import plait
+from plait.cli import main
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def rows(self, first_word):
+        return [line.split() for line in self.out.splitlines() if line.split()[:1] == [first_word]]
+
+    def assert_fails_with(self, phrase):
+        assert self.status != 0
+        assert "Traceback" not in self.err
+        last_line = self.err.splitlines()[-1]
+        assert last_line.startswith("plait: error: ")
+        assert phrase in last_line
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs a command line in this process."""
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("PLAIT_BACKEND", "PLAIT_TRACEBACK", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def native_ops():
+    return [name for name in plait.__all__ if name.islower() and name != "use_backend"]

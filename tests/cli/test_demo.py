@@ -1,0 +1,94 @@
+import math
+
+import pytest
+import torch
+
+import plait
+from plait.cli.demo import engine, mixers
+from plait.cli.demo.probes import relative_error
+from plait.cli.demo.stacks import Qwen
+from tests.support import DEVICE
+
+
+@pytest.fixture
+def light_traffic(monkeypatch):
+    monkeypatch.setattr(engine, "TRAFFIC", [(0, 7, 6), (1, 3, 3)])
+    monkeypatch.setattr(engine, "PREFILL_PIECE", 4)
+
+
+def test_the_demo_runs_every_native_op_and_matches(run, native_ops):
+    outcome = run("demo")
+    assert (outcome.status, outcome.err) == (0, "")
+    for op in [*native_ops, "delta_decode+ring"]:
+        assert outcome.rows(op), op
+        for _, backend, *_, error, verdict in outcome.rows(op):
+            assert (backend, verdict) == ("triton" if DEVICE == "cuda" else "torch", "ok")
+            assert float(error) < 1e-2
+    assert "All match" in outcome.out
+
+
+def test_requests_overlap_wait_and_reuse_slots_and_pages():
+    requests = engine.serve(Qwen(torch.device(DEVICE)), plait)
+    pages = [page for request in requests for page in request.pages]
+    assert len(set(pages)) < len(pages)
+    assert len({request.slot for request in requests}) < len(requests)
+    assert any(request.steps[0] > request.arrival for request in requests)
+    assert set(requests[0].steps) & set(requests[2].steps)
+    assert len({request.steps[-1] for request in requests}) > 3
+
+
+def skew_output(op):
+    return lambda *arguments, **keywords: op(*arguments, **keywords) * 1.03
+
+
+def forget_state(op):
+    return lambda *arguments, **keywords: op(*arguments[:-1], arguments[-1].clone(), **keywords)
+
+
+def read_dirty_slots(op):
+    return lambda *arguments, has_state=None, **keywords: op(*arguments, **keywords)
+
+
+def drop_first_part(op):
+    return lambda outs, lses: op(outs[1:], lses[1:])
+
+
+@pytest.mark.parametrize(
+    ("op", "fault"),
+    [
+        ("gated_norm", skew_output),
+        ("attn_residual", skew_output),
+        ("delta_decode", forget_state),
+        ("causal_conv", read_dirty_slots),
+        ("merge_attention", drop_first_part),
+    ],
+)
+def test_a_broken_op_fails_the_demo(run, light_traffic, monkeypatch, op, fault):
+    monkeypatch.setattr(plait, op, fault(getattr(plait, op)))
+    outcome = run("demo")
+    outcome.assert_fails_with(op)
+    assert outcome.rows(op)[0][-1] == "MISMATCH"
+
+
+def test_a_serving_fault_that_no_single_call_shows_fails_the_demo(run, light_traffic, monkeypatch):
+    def restart_every_piece(self, layer, x):
+        pool = self._pool | {"has_state": torch.zeros_like(self._pool["has_state"])}
+        return self.ops.causal_conv(x, layer.conv_weight, None, self._memory.conv[layer], **pool)
+
+    monkeypatch.setattr(mixers.Prefill, "conv", restart_every_piece)
+    run("demo").assert_fails_with("in Qwen (request 0) and Kimi (request 0)")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3.0, 4.5], [3.0, 4.0], 0.1),
+        ([1.0, math.nan, -math.inf], [1.0, math.nan, -math.inf], 0),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.nan], math.inf),
+        ([math.inf], [-math.inf], math.inf),
+        ([1.0], [0.0], math.inf),
+    ],
+)
+def test_no_nan_slips_through_the_error_measure(actual, expected, error):
+    assert relative_error(torch.tensor(actual), torch.tensor(expected)) == pytest.approx(error)
