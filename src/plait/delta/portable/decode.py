@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
-from plait.core.portable.numerics import dot, exp, widen
+from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, store, view, within
 from plait.delta.calls import DecodeCall
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, gates_of, log_decay, step_size
@@ -111,8 +111,11 @@ def _decode_kernel(
         if ring.flush is not None:
             flush |= fetch(ring.flush, (request,), None) != 0
         if flush:
-            state = state * reach + dot(past_d, past_k, None)
-            store(pool, (slot, head, rows, channels), state + update * key, in_v & in_k)
+            for record in range(cursor.to(tl.int32)):  # from L1; a matmul here would cost every step its registers
+                state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
+                record_k = load(ring.k, (slot, key_head, record, channels), in_k)
+                state += load(ring.d, (slot, head, record, rows), in_v) * record_k
+            store(pool, (slot, head, rows, channels), state * exp(g) + update * key, in_v & in_k)
         else:
             store(ring.d, (slot, head, cursor, rows), update, in_v)
             store(ring.k, (slot, key_head, cursor, channels), key, in_k & (tile == 0) & (head % GROUP == 0))
@@ -136,7 +139,7 @@ def choose_tiles(call: DecodeCall) -> Tiles:
 
 def why_not(call: DecodeCall) -> str | None:
     records, key_dim = 1 if call.ring_d is None else call.ring_d.shape[2], call.k.shape[2]
-    if padded(records, 16) * padded(key_dim) > _MAX_RING_ELEMENTS:
+    if padded(records) * padded(key_dim) > _MAX_RING_ELEMENTS:
         return f"{records} keys of size {key_dim} do not fit the kernel's {_MAX_RING_ELEMENTS} elements"
     return None
 
@@ -152,7 +155,7 @@ def _ring_of(call: DecodeCall) -> Ring | None:
         view(call.ring_cursor),
         view(call.ring_flush),
         tl.constexpr(length),
-        tl.constexpr(padded(length, 16)),
+        tl.constexpr(padded(length)),
     )
 
 

@@ -59,7 +59,7 @@ def _allocate(call: PrefillCall, tile_count: int, chunk: int, block_k: int) -> P
         writers=view(call.q.new_empty(*tokens, block_k)),
         q=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.q)),
         k=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.k)),
-        factors=view(call.q.new_empty(*tiles, 2, chunk, dtype=torch.float32)),
+        factors=view(call.q.new_empty(*tiles, 3, chunk, dtype=torch.float32)),
         decay=view(call.q.new_empty(*tiles, block_k, dtype=torch.float32)),
     )
 

@@ -3,7 +3,7 @@
 With G the running sum of g in the chunk, Gl its last row, and unit-length keys:
 
     A_ij = sum_c k_ic k_jc exp(G_ic - G_jc), j < i        P_ij: the same with q_i, j <= i
-    T = (I + diag(beta) A)^-1 diag(beta)
+    T = (I + diag(beta) A)^-1
     scores = P T        writers = T^T (K * exp(Gl - G))        decay = exp(Gl)
 
 Folding T into both products here, in fp16 operands and fp32 sums, matters when keys repeat: the updates T R then nearly
@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
     writers: View | None  # [batch, tokens, heads, BK]
     q: View | None  # KDA: decayed, [batch, tokens, heads, BK]. GDN: the input
     k: View | None
-    factors: View | None  # [tiles, heads, 2, C], for the rows of q and of k
+    factors: View | None  # [tiles, heads, 3, C]: for the rows of q, for those of k, and beta
     decay: View | None  # [tiles, heads, BK]
 
 
@@ -191,11 +191,11 @@ def prepare_kernel(
         kk = dot(key, tl.trans(key), None) * between * k_unit[:, None]
         qk = dot(query, tl.trans(key), None) * between * q_unit[:, None]
 
+    beta *= k_length
     store(prepared.factors, (tile, head, 0, tl.arange(0, C)), q_factor, None)
     store(prepared.factors, (tile, head, 1, tl.arange(0, C)), k_factor, None)
+    store(prepared.factors, (tile, head, 2, tl.arange(0, C)), beta, None)
     qk = narrow(qk, PRECISE)
-    beta *= k_length
     inverse = _invert(tl.where(j < i, kk * (beta * k_length)[:, None], 0.0), PRECISE, C)
-    store(prepared.scores, (row, rows, head, j), dot(qk, inverse, None) * q_length[:, None] * beta[None, :], in_rows)
-    writers = dot(tl.trans(inverse), fading_keys, None) * beta[:, None]
-    store(prepared.writers, (row, rows, head, channels), writers, in_rows)
+    store(prepared.scores, (row, rows, head, j), dot(qk, inverse, None) * q_length[:, None], in_rows)
+    store(prepared.writers, (row, rows, head, channels), dot(tl.trans(inverse), fading_keys, None), in_rows)

@@ -2,7 +2,7 @@
 
 For each chunk, with the operands that `prepare` wrote:
 
-    R^T = V^T - S K^T        O^T = S Q^T + R^T scores^T        S' = S * decay + R^T writers
+    R^T = (V^T - S K^T) * beta        O^T = S Q^T + R^T scores^T        S' = S * decay + R^T writers
 
 Working transposed keeps S and R on the left of every product, where tensor cores read registers. Only two of the four
 products lie on the chain from one chunk to the next, and no state goes to memory unless it is asked for.
@@ -108,6 +108,7 @@ def scan_kernel(
         scores, writers = all_scores.load([offset, 0]), all_writers.load([offset, 0])
         q_factor = load(prepared.factors, (tile + chunk, head, 0, steps), None)
         k_factor = load(prepared.factors, (tile + chunk, head, 1, steps), None)
+        beta = load(prepared.factors, (tile + chunk, head, 2, steps), None)
         decay = load(prepared.decay, (tile + chunk, head, tl.arange(0, BK)), None)
         if states.every_chunk is not None:
             if C == _SPACING or offset % _SPACING == 0:
@@ -118,7 +119,7 @@ def scan_kernel(
 
         operand = narrow(state, DTYPE)
         recalled, answer = dot(operand, tl.trans(key), None), dot(operand, tl.trans(query), None)
-        residual = narrow(widen(tl.trans(value)) - recalled * k_factor[None, :], DTYPE)
+        residual = narrow((widen(tl.trans(value)) - recalled * k_factor[None, :]) * beta[None, :], DTYPE)
         answer = dot(residual, tl.trans(scores), answer * q_factor[None, :])
         state = dot(residual, writers, state * decay[None, :])
         outputs.store([offset, first_value], tl.trans(narrow(answer, DTYPE)))
