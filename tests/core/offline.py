@@ -93,18 +93,19 @@ def prefill(key_dim, value_dim, kind, dtype=torch.bfloat16, snapshots=False, tok
     plait.delta_prefill(*tensors, cu_seqlens=index(3), has_state=index(2), **options)
 
 
-def decode(key_dim, value_dim, kind, ring=False):
+def decode(key_dim, value_dim, kind, ring=False, flush=None):
     tensors, options = delta_inputs(2, key_dim, value_dim, kind, torch.bfloat16)
     if ring:
         g = torch.empty(3, 4, 16, *tensors[3].shape[2:])
         d, k = torch.empty(3, 4, 16, value_dim), torch.empty(3, 2, 16, key_dim)
-        options["ring"] = plait.ReplayRing(d, k, g, index(2), index(2))
+        options["ring"] = plait.ReplayRing(d, k, g, index(2), flush)
     plait.delta_decode(*tensors, **options)
 
 
-def residual(tokens):
-    prefix, addend, weight = empty(tokens, 7168), empty(tokens, 7168), empty(7168)
-    plait.attn_residual(prefix, empty(tokens, 8, 7168), weight, weight, nvb=7, addend=addend, write_prefix=True)
+def residual(tokens, hidden=7168, dtype=torch.bfloat16):
+    prefix, addend, weight = (empty(*rows, hidden, dtype=dtype) for rows in ((tokens,), (tokens,), ()))
+    bank = empty(tokens, 8, hidden, dtype=dtype)
+    plait.attn_residual(prefix, bank, weight, weight, nvb=7, addend=addend, write_prefix=True)
 
 
 def conv(tokens, **options):
@@ -124,6 +125,8 @@ CASES = {
     "attention 256 fp32": lambda: attention(256, 256, 1024, torch.float32),
     "paged prefill": lambda: attention(256, 256, 1024, page=528, softcap=30.0, sinks=empty(8), return_lse=True),
     "paged decode": lambda: attention(256, 256, 2, page=16),
+    "decode 128": lambda: attention(128, 128, 2),
+    "decode 256": lambda: attention(256, 256, 2),
     "append": append,
     "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),
     "gdn prefill 96/192": lambda: prefill(96, 192, "gdn", torch.float16),
@@ -132,12 +135,14 @@ CASES = {
     "kda prefill fp32": lambda: prefill(128, 128, "kda", torch.float32),
     "gdn decode": lambda: decode(128, 128, "gdn"),
     "kda decode": lambda: decode(256, 256, "bounded kda"),
-    "gdn replay": lambda: decode(96, 192, "gdn", ring=True),
+    "gdn replay": lambda: decode(96, 192, "gdn", ring=True, flush=index(2)),
     "kda replay": lambda: decode(128, 128, "kda", ring=True),
     "conv prefill": lambda: conv(100, cu_seqlens=index(3)),
     "conv decode": lambda: conv(2),
     "norm": lambda: plait.gated_norm(empty(5, 4, 128), empty(5, 4, 128), empty(128)),
     "residual decode": lambda: residual(1),
+    "residual decode fp32": lambda: residual(1, 8192, torch.float32),
+    "residual of the widest rows": lambda: residual(2, 65536),
     "residual prefill": lambda: residual(512),
 }
 

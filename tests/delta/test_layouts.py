@@ -15,9 +15,9 @@ pytestmark = pytest.mark.usefixtures("backend")
 FEW = settings(max_examples=3 if DEVICE == "cpu" else 2)
 
 
-def one_of_each(rule, heads):
-    yield plait.delta_prefill, prefill_case(rule, [5, 3], slots=[2, 0], heads=heads)
-    yield plait.delta_decode, decode_case(rule, 2, slots=[2, 0], heads=heads)
+def one_of_each(rule, heads, **options):
+    yield plait.delta_prefill, prefill_case(rule, [5, 3], slots=[2, 0], heads=heads, **options)
+    yield plait.delta_decode, decode_case(rule, 2, slots=[2, 0], heads=heads, **options)
 
 
 def count_nans_around(view):
@@ -51,7 +51,9 @@ def test_random_strides(typical, random):
     value_dim=strategies.integers(1, 70),
 )
 def test_random_head_counts_and_sizes(rule, key_heads, group, key_dim, value_dim):
-    for op, case in one_of_each(rule, Heads(key_heads, key_heads * group, key_dim, value_dim)):
+    # A relative error in bf16 says nothing of a few numbers, as any one of them may be a sum that cancels.
+    dtype = torch.float32 if key_dim * value_dim < 16 else torch.bfloat16
+    for op, case in one_of_each(rule, Heads(key_heads, key_heads * group, key_dim, value_dim), dtype=dtype):
         check(op, case)
 
 

@@ -18,17 +18,18 @@ class Gpu(NamedTuple):
     processors: int
     shared_memory: int  # bytes that one block may use
     capability: int  # 90 for Hopper; 0 if the GPU is not NVIDIA's
+    copy_engine: bool  # whether descriptors are more than plain loads. The interpreter runs them too
 
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     if INTERPRETED:
-        return Gpu(processors=4, shared_memory=227 << 10, capability=0)
+        return Gpu(processors=4, shared_memory=227 << 10, capability=0, copy_engine=True)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
     with torch.cuda.device(_ordinal(device)):
         target = triton.runtime.driver.active.get_current_target()
     capability = target.arch if target.backend == "cuda" else 0
-    return Gpu(properties["multiprocessor_count"], properties["max_shared_mem"], capability)
+    return Gpu(properties["multiprocessor_count"], properties["max_shared_mem"], capability, capability >= 90)
 
 
 def _ordinal(device: torch.device) -> int:

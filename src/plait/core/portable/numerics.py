@@ -59,6 +59,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    # 1 + e drops the bits of a small e, which is the whole decay of a head that forgets slowly.
+    # log(1 + e) = 2 atanh(s), as a series. It is cheaper than a logarithm, and keeps the bits of a small e, which is
+    # the whole decay of a head that forgets slowly.
     e = exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1.0 + e * (e * (1 / 3) - 0.5)), tl.log(1.0 + e))
+    s = e / (2.0 + e)
+    z = s * s
+    return tl.maximum(x, 0.0) + s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11))))))

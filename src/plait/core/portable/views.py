@@ -23,6 +23,12 @@ def view(x: Tensor | None) -> View | None:
     return None if x is None else View(x, x.stride(), _NO)
 
 
+def pool_view(x: Tensor) -> View:
+    """For tiles of a pool, whose two inner strides never change. As constants, they cost no address arithmetic."""
+    *outer, row, column = x.stride()
+    return View(x, (*outer, tl.constexpr(row), tl.constexpr(column)), _NO)
+
+
 def loose_view(x: Tensor | None) -> View | None:
     """For indices and per-head scalars, whose strides change with the batch.
 

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, widen
-from plait.core.portable.views import View, fetch, load, store, view, within
+from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
 from plait.delta.calls import DecodeCall
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, gates_of, log_decay, step_size
 from plait.delta.portable.slots import filler, find_slot
@@ -28,7 +28,6 @@ class Ring(NamedTuple):
     k: View | None
     g: View | None
     cursor: View | None
-    flush: View | None
     length: tl.constexpr
     block: tl.constexpr
 
@@ -41,6 +40,25 @@ def _load_g(g: View, index: tl.tuple, mask: tl.tensor, channels: tl.tensor, gate
         return load(g, index, mask)
 
 
+@triton.jit
+def _below(rows: tl.tensor, end: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -> tl.tensor:
+    return rows < end if V % BV else tl.full([BV], 1, tl.int1)
+
+
+@triton.jit
+def _fetch_rows(
+    pool: View, v: View, ring: Ring | None, place: tl.tuple, rows: tl.tensor, wanted: tl.tensor
+) -> tl.tuple:
+    """(state, value, live updates) of some rows."""
+    request, slot, head, cursor, channels, in_k = place
+    past_d = 0
+    if ring is not None:
+        records = tl.arange(0, ring.block)[:, None]
+        past_d = fetch(ring.d, (slot, head, records, rows[None, :]), (records < cursor) & wanted[None, :])
+    value = fetch(v, (request, head, rows), wanted)
+    return fetch(pool, (slot, head, rows[:, None], channels), wanted[:, None] & in_k), value, past_d
+
+
 @kernel
 def _decode_kernel(
     q: View,
@@ -51,6 +69,7 @@ def _decode_kernel(
     pool: View,
     slots: View | None,
     ring: Ring | None,
+    forced_flush: View | None,  # Triton cannot test a tuple for None if it holds one
     scale: float,
     pool_size: int,
     pad_slot: int,
@@ -61,80 +80,94 @@ def _decode_kernel(
     NORMALIZE: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,
+    SPAN: tl.constexpr,
+    WARPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (V + BV - 1) // BV
+    TILES: tl.constexpr = (V + SPAN - 1) // SPAN
     tile, head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % HEADS
     request, key_head = tl.program_id(0) // (TILES * HEADS), head // GROUP
-    channels, rows = tl.arange(0, BK)[None, :], tile * BV + tl.arange(0, BV)[:, None]
-    in_k = within(channels, K)
-    in_v = rows < V if V % BV else tl.full([BV, 1], 1, tl.int1)
+    # Four channels to a thread whatever the dtype, or a 16-bit state is shuffled into the vectors' layout and back.
+    channels = tl.max_contiguous(tl.arange(0, BK), 4)[None, :]
+    in_k, start, end = within(channels, K), tile * SPAN, tl.minimum(tile * SPAN + SPAN, V)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
-    query, key = load(q, (request, key_head, channels), in_k), load(k, (request, key_head, channels), in_k)
-    value = load(v, (request, head, rows), in_v)
-    g = _load_g(gates.g, (request, head), True, channels, gates, K)
-    beta = load(gates.beta, (request, head), None)
+    cursor = 0
     if ring is not None:
         cursor = fetch(ring.cursor, (request,), None)
         owned &= (cursor >= 0) & (cursor < ring.length)
-    stored = fetch(pool, (slot, head, rows, channels), owned & in_v & in_k)
-
-    g, beta = log_decay(gates, g, head, channels, in_k), step_size(gates, beta)
+        flush = cursor == ring.length - 1
+        if forced_flush is not None:
+            flush |= fetch(forced_flush, (request,), None) != 0
+    query, key = load(q, (request, key_head, channels), in_k), load(k, (request, key_head, channels), in_k)
+    g = log_decay(gates, _load_g(gates.g, (request, head), True, channels, gates, K), head, channels, in_k)
+    beta = step_size(gates, load(gates.beta, (request, head), None))
+    place, rows = (request, slot, head, cursor, channels, in_k), start + tl.arange(0, BV)
+    if STAGES == 1:
+        ahead = _fetch_rows(pool, v, ring, place, rows, owned & _below(rows, end, V, BV))
     if NORMALIZE:
         query *= tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) + NORM_EPS)
         key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + NORM_EPS)
+    overlap, reach = tl.sum(key * query, 1), exp(g)
 
-    reach, recalled, answer = exp(g), 0.0, 0.0
     if ring is not None:
         records = tl.arange(0, ring.block)[:, None]
         live = owned & (records < cursor)
         past_g = bounded(_load_g(ring.g, (slot, head, records), live, channels, gates, K))
-        past_k = load(ring.k, (slot, key_head, records, channels), live & in_k)
-        past_d = load(ring.d, (slot, head, tl.trans(records), rows), tl.trans(live) & in_v)
-        since = tl.sum(past_g, 0, keep_dims=True)
-        past_k *= exp(since - tl.cumsum(past_g, 0) + g)
-        reach = exp(since + g)
-        recalled = tl.sum(past_d * tl.sum(past_k * key, 1)[None, :], 1, keep_dims=True)
-        answer = tl.sum(past_d * tl.sum(past_k * query, 1)[None, :], 1, keep_dims=True)
+        since = tl.sum(past_g, 0, keep_dims=True) + g
+        faded = load(ring.k, (slot, key_head, records, channels), live & in_k) * exp(since - tl.cumsum(past_g, 0))
+        key_shares, query_shares = tl.sum(faded * key, 1, keep_dims=True), tl.sum(faded * query, 1, keep_dims=True)
+        reach = exp(since)
+        appends = owned & (not flush) & (tile == 0)
+        store(ring.k, (slot, key_head, cursor, channels), key, in_k & appends & (head % GROUP == 0))
+        if gates.per_channel:
+            store(ring.g, (slot, head, cursor, channels), g, in_k & appends)
+        else:
+            store(ring.g, (slot, head, cursor), g, appends)
 
-    state = widen(stored)
-    recalled += tl.sum(state * (reach * key), 1, keep_dims=True)
-    answer += tl.sum(state * (reach * query), 1, keep_dims=True)
-    update = beta * (value - recalled)
-    answer = scale * (answer + update * tl.sum(key * query, 1, keep_dims=True))
-
-    if ring is None:
-        store(pool, (slot, head, rows, channels), state * reach + update * key, owned & in_v & in_k)
-    elif owned:
-        flush = cursor == ring.length - 1
-        if ring.flush is not None:
-            flush |= fetch(ring.flush, (request,), None) != 0
-        if flush:
+    # The loop also keeps a tile's loads in flight together. Without it, ptxas would sink each to its first use.
+    for first in tl.range(start, end, BV, num_stages=STAGES):
+        rows = tl.multiple_of(first, BV) + tl.arange(0, BV)
+        in_v = _below(rows, end, V, BV)
+        if STAGES == 1:
+            now = ahead
+        else:
+            now = _fetch_rows(pool, v, ring, place, rows, in_v & owned)
+        state, value, past_d = widen(now[0]), widen(now[1]), now[2]
+        if SPAN > BV and STAGES == 1:
+            ahead = _fetch_rows(pool, v, ring, place, rows + BV, owned & (first + BV < end) & _below(rows + BV, end, V, BV))
+        recalled, answer = tl.sum(state * (reach * key), 1), tl.sum(state * (reach * query), 1)
+        if ring is not None:
+            recalled += tl.sum(widen(past_d) * key_shares, 0)
+            answer += tl.sum(widen(past_d) * query_shares, 0)
+        update = beta * (value - recalled)
+        cells, in_state = (slot, head, rows[:, None], channels), owned & in_v[:, None] & in_k
+        if ring is None:
+            store(pool, cells, state * reach + update[:, None] * key, in_state)
+        elif owned & flush:
             for record in range(cursor.to(tl.int32)):  # from L1; a matmul here would cost every step its registers
                 state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
                 record_k = load(ring.k, (slot, key_head, record, channels), in_k)
-                state += load(ring.d, (slot, head, record, rows), in_v) * record_k
-            store(pool, (slot, head, rows, channels), state * exp(g) + update * key, in_v & in_k)
+                state += load(ring.d, (slot, head, record, rows[:, None]), in_v[:, None]) * record_k
+            store(pool, cells, state * exp(g) + update[:, None] * key, in_state)
         else:
-            store(ring.d, (slot, head, cursor, rows), update, in_v)
-            store(ring.k, (slot, key_head, cursor, channels), key, in_k & (tile == 0) & (head % GROUP == 0))
-            if gates.per_channel:
-                store(ring.g, (slot, head, cursor, channels), g, in_k & (tile == 0))
-            else:
-                store(ring.g, (slot, head, cursor), g, tile == 0)
-    tl.debug_barrier()  # out may be v, which several warps read
-    store(out, (request, head, rows), tl.where(owned, answer, filler(padding)), in_v)
+            store(ring.d, (slot, head, cursor, rows), update, owned & in_v)
+        if WARPS > 1:
+            tl.debug_barrier()  # out may be v, which several warps read
+        store(out, (request, head, rows), tl.where(owned, scale * (answer + update * overlap), filler(padding)), in_v)
 
 
 class Tiles(NamedTuple):
-    rows: int
+    rows: int  # of the state, at a time
+    span: int  # rows for each program
     warps: int
+    stages: int
 
 
 def choose_tiles(call: DecodeCall) -> Tiles:
     rows = max(1, (8192 if call.ring_d is not None else 2048) // padded(call.k.shape[2], 16))
-    return Tiles(min(rows, padded(call.v.shape[2])), 4 if call.ring_d is not None else 1)
+    return Tiles(8, 32, 1, 3)
 
 
 def why_not(call: DecodeCall) -> str | None:
@@ -145,15 +178,14 @@ def why_not(call: DecodeCall) -> str | None:
 
 
 def _ring_of(call: DecodeCall) -> Ring | None:
-    if call.ring_d is None:
+    if call.ring_d is None or call.ring_k is None or call.ring_g is None:
         return None
     length = call.ring_d.shape[2]
     return Ring(
-        view(call.ring_d),
-        view(call.ring_k),
-        view(call.ring_g),
+        pool_view(call.ring_d),
+        pool_view(call.ring_k),
+        pool_view(call.ring_g),
         view(call.ring_cursor),
-        view(call.ring_flush),
         tl.constexpr(length),
         tl.constexpr(padded(length)),
     )
@@ -165,16 +197,17 @@ def launch(call: DecodeCall) -> None:
     tiles = choose_tiles(call)
     run(
         _decode_kernel,
-        (requests * heads * ceil_div(value_dim, tiles.rows),),
+        (requests * heads * ceil_div(value_dim, tiles.span),),
         call.q.device,
         view(call.q),
         view(call.k),
         view(call.v),
         gates_of(call),
         view(call.out),
-        view(call.state),
+        pool_view(call.state),
         view(call.slots),
         _ring_of(call),
+        view(call.ring_flush),
         call.scale,
         call.state.shape[0],
         call.pad_slot,
@@ -185,6 +218,9 @@ def launch(call: DecodeCall) -> None:
         NORMALIZE=call.normalize_qk,
         BK=padded(key_dim, 16),
         BV=tiles.rows,
+        SPAN=tiles.span,
+        WARPS=tiles.warps,
         num_warps=tiles.warps,
+        STAGES=tiles.stages,
         num_stages=1,
     )

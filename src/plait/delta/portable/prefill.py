@@ -22,7 +22,6 @@ class Tiles(NamedTuple):
     channel_slice: int  # channels of KDA's gate that `prepare` takes at a time
     prepare_warps: int
     prepare_stages: int
-    prepare_registers: int | None
     rows: int  # of the state, for each program of the scan
     scan_warps: int
     scan_stages: int
@@ -32,11 +31,11 @@ def choose_tiles(call: PrefillCall) -> Tiles:
     gpu, block_k = describe(call.q.device), padded(call.k.shape[3], 16)
     block_v = padded(call.v.shape[3], 16)
     if call.q.dtype == torch.float32:  # without tensor cores, small chunks do the least arithmetic
-        return Tiles(16, min(32, block_k), 4, 1, None, min(32, block_v), 4, 1)
-    roomy = gpu.shared_memory >= 160 << 10
-    chunk = (64 if roomy else 32) // ceil_div(block_k, 128)
-    rows = min(64 // ceil_div(block_k, 128), block_v)
-    return Tiles(chunk, min(32, block_k), 4, 2, None, rows, 4, 2)
+        return Tiles(16, min(32, block_k), 4, 1, min(32, block_v), 4, 1)
+    # One warp holds a whole chunk of 32, so `prepare` needs no barriers. That gains more than a longer chunk saves.
+    widths = ceil_div(block_k, 128)
+    stages = 3 if gpu.shared_memory >= widths * (96 << 10) else 2 if gpu.shared_memory >= widths * (64 << 10) else 1
+    return Tiles(32, 16, widths, 2, min(64 // widths, block_v), 4, stages)
 
 
 def _safe_block(call: PrefillCall, chunk: int) -> int:
@@ -92,7 +91,6 @@ def launch(call: PrefillCall) -> None:
         SLICE=tiles.channel_slice,
         num_warps=tiles.prepare_warps,
         num_stages=tiles.prepare_stages,
-        **({"maxnreg": tiles.prepare_registers} if tiles.prepare_registers else {}),
         **sizes,
     )
     states = States(

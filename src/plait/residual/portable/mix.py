@@ -53,7 +53,6 @@ def _mix_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     columns, rows = tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)
@@ -64,15 +63,13 @@ def _mix_kernel(
     if addend is not None:
         extra = fetch(addend, (token, columns), inside)
     weight = fetch(score_weight, (columns,), inside)
-    if norm_weight is not None and EARLY:
-        gain = fetch(norm_weight, (columns,), inside)
     mix, top, total = tl.zeros([1, BLOCK], tl.float32), -float("inf"), 0.0
     for first in tl.range(0, nvb, ROWS, num_stages=STAGES):
         live = first + rows < nvb
         frozen = load(bank, (token, (first + rows)[:, None], columns), live[:, None] & inside)
         mix, top, total = _absorb(mix, top, total, frozen, live, weight, eps, HIDDEN)
 
-    if norm_weight is not None and not EARLY:
+    if norm_weight is not None:
         gain = fetch(norm_weight, (columns,), inside)
     if addend is not None:
         own = narrow(widen(own) + widen(extra), own.dtype)
@@ -92,15 +89,17 @@ class Tiles(NamedTuple):
     rows: int
     warps: int
     stages: int
-    early: bool
-    registers: int | None = None
 
 
 def choose_tiles(call: ResidualCall) -> Tiles:
-    block = padded(call.prefix.shape[1])
-    if call.prefix.shape[0] <= describe(call.prefix.device).processors and block <= 8192:
-        return Tiles(2, max(1, block // 512), 3, True)
-    return Tiles(1, min(max(1, block // 1024), 16), 3, False)
+    (tokens, hidden), gpu = call.prefix.shape, describe(call.prefix.device)
+    block = padded(hidden)
+    if tokens <= gpu.processors and block <= 8192:  # a processor has one token at most, so latency rules
+        rows, warps = 2, min(max(1, block // 512), 8)
+    else:
+        rows, warps = 1, min(max(1, block // 2048), 16)
+    buffers = (gpu.shared_memory - 1024) // (rows * block * call.bank.element_size())
+    return Tiles(rows, warps, 1 + min(2, buffers))
 
 
 def why_not(call: ResidualCall) -> str | None:
@@ -132,6 +131,4 @@ def launch(call: ResidualCall) -> None:
         ROWS=tiles.rows,
         num_warps=tiles.warps,
         STAGES=tiles.stages,
-        EARLY=tiles.early,
-        maxnreg=tiles.registers,
     )

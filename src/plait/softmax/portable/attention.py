@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from plait.core.portable.descriptors import describable
 from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import loose_view, view
@@ -14,6 +15,7 @@ from plait.softmax.portable.pages import pages_of
 
 _MAX_DIM = 256
 _UNBOUNDED = 1 << 30  # further than any two positions lie apart, and safe to add to one in 32 bits
+_SPARE_SHARED_MEMORY = 2048  # for barriers and reductions
 _DECODE_ROWS = 32  # up to this many rows a request, on average, the cache's bytes matter more than the arithmetic
 
 
@@ -22,7 +24,13 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    tma: bool = False
+    descriptors: bool = False  # keys and values come by the copy engine
+
+
+_LONG_STEP = Tiles(128, 128, 8, 3)  # its scores fit in registers only beside a narrow output and no pointers
+_PREFILL = (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2))
+_DECODE = (Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3), Tiles(16, 16, 4, 3))
+_PAGED_DECODE = tuple(tiles._replace(stages=5) for tiles in _DECODE)
 
 
 def _key_blocks(dim: int) -> tuple[int, int]:
@@ -38,20 +46,30 @@ def _capacity(call: AttentionCall) -> int:
 
 
 def choose_tiles(call: AttentionCall) -> Tiles:
+    """The first of the tiles for this kind of call that fit in shared memory."""
     gpu, block_q = describe(call.q.device), sum(_key_blocks(call.q.shape[3]))
     block_v = padded(call.v.shape[3], 16)
-    rows = call.q.shape[0] * call.q.shape[1] * (call.q.shape[2] // call.k.shape[2])
     if call.q.dtype == torch.float32:
         return Tiles(16, 16 if block_q + block_v > 256 else 32, 4, 1)
-    if rows <= _DECODE_ROWS * count_requests(call.cu_seqlens_q, call.q):
-        options = [Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3), Tiles(16, 32, 4, 2), Tiles(16, 16, 4, 2)]
-    else:
-        options = [Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2)]
+    rows = call.q.shape[0] * call.q.shape[1] * (call.q.shape[2] // call.k.shape[2])
+    decode = rows <= _DECODE_ROWS * count_requests(call.cu_seqlens_q, call.q)
+    paged = call.page_table is not None and call.page_table.shape[1] > 1
+    descriptors = gpu.copy_engine and not (decode or paged) and describable(call.k) and describable(call.v)
 
-    def shared_memory(tiles: Tiles) -> int:
-        return 2 * (tiles.rows * (block_q + tiles.keys) + tiles.stages * tiles.keys * (block_q + block_v))
+    def fits(tiles: Tiles) -> bool:
+        buffers = tiles.stages
+        if decode and paged:  # the page table's lookups take half of the stages
+            buffers //= 2
+        elif decode or gpu.capability < 90:  # products that read registers free their buffer a step sooner
+            buffers -= 1
+        scores = 0 if gpu.capability == 90 and not decode else tiles.rows * tiles.keys
+        elements = tiles.rows * block_q + scores + max(1, buffers) * tiles.keys * (block_q + block_v)
+        return 2 * elements + _SPARE_SHARED_MEMORY <= gpu.shared_memory
 
-    return next(tiles for tiles in options if shared_memory(tiles) <= gpu.shared_memory)
+    options = _PAGED_DECODE if decode and paged else _DECODE if decode else _PREFILL
+    if descriptors and gpu.capability == 90 and block_v <= 128:
+        options = (_LONG_STEP, *options)
+    return next(filter(fits, options), options[-1])._replace(descriptors=descriptors)
 
 
 def choose_splits(call: AttentionCall, tiles: Tiles) -> int:
@@ -112,7 +130,7 @@ def launch(call: AttentionCall) -> None:
         BD_REST=block_rest,
         BDV=padded(value_dim, 16),
         STAGES=tiles.stages,
-        TMA=tiles.tma,
+        TMA=tiles.descriptors,
         num_warps=tiles.warps,
     )
     if splits > 1:

@@ -202,9 +202,9 @@ def flash_kernel(
         mix *= kept[:, None]
         total, top = total * kept + tl.exp2(sink - new_top), new_top
     answered = (step < used) & (total != 0)
-    broken = real & ~valid
+    broken = real & (not valid)
     lse = tl.where(broken, float("nan"), tl.where(answered, (top + tl.log2(total)) * LN_2, -float("inf")))[:, None]
-    mix = tl.where((answered & ~broken)[:, None], mix * (1.0 / total)[:, None], tl.where(broken, float("nan"), 0.0))
+    mix = tl.where((answered & (not broken))[:, None], mix * (1.0 / total)[:, None], tl.where(broken, float("nan"), 0.0))
     columns = tl.arange(0, BDV)[None, :]
     if splits == 1:
         store(results.out, index + (columns,), mix, in_rows & within(columns, DV))

@@ -1,4 +1,4 @@
-"""Merges partial attention results by their log-sum-exps. A program takes some columns of a few rows."""
+"""Merges partial attention results by their log-sum-exps. A program takes some columns of one row."""
 
 import triton.language as tl
 
@@ -17,61 +17,54 @@ def _merge_kernel(
     out: View,
     lse: View | None,
     part_count: int,
-    row_count: int,
     tokens: int,
     heads: int,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    index, in_rows = (rows // heads // tokens, rows // heads % tokens, rows % heads), rows < row_count
+    row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    index = (row // heads // tokens, row // heads % tokens, row % heads)
     follow_previous_kernel()
 
-    top = tl.full([1, ROWS, 1], -float("inf"), tl.float32)
-    total, mix = tl.zeros([1, ROWS, 1], tl.float32), tl.zeros([1, ROWS, COLUMNS], tl.float32)
+    top, total, mix = -float("inf"), 0.0, tl.zeros([COLUMNS], tl.float32)
     for first in range(0, part_count, PARTS):
-        parts = first + tl.arange(0, PARTS)[:, None, None]
-        present = (parts < part_count) & in_rows
+        parts = first + tl.arange(0, PARTS)
+        present = parts < part_count
         logs = load(lses, (parts,) + index, present)
-        partials = load(outs, (parts,) + index + (columns,), present & (columns < DIM))
+        partials = load(outs, (parts[:, None],) + index + (columns[None, :],), present[:, None] & (columns < DIM))
         counted = present & (tl.abs(logs) != float("inf"))
         logs = tl.where(counted, logs, -float("inf"))
-        new_top = tl.maximum(top, tl.max(logs, 0, keep_dims=True))
+        new_top = tl.maximum(top, tl.max(logs))
         pivot = tl.where(new_top == -float("inf"), 0.0, new_top)
         shares, kept = exp(logs - pivot), exp(top - pivot)
-        mix = mix * kept + tl.sum(tl.where(counted, partials * shares, 0.0), 0, keep_dims=True)
-        total = total * kept + tl.sum(shares, 0, keep_dims=True)
-        top = new_top
+        mix = mix * kept + tl.sum(tl.where(counted[:, None], partials * shares[:, None], 0.0), 0)
+        top, total = new_top, total * kept + tl.sum(shares)
 
-    store(out, index + (columns,), mix / tl.where(total == 0, 1.0, total), in_rows & (columns < DIM))
+    store(out, index + (columns,), mix / tl.where(total == 0, 1.0, total), columns < DIM)
     if lse is not None:
-        store(lse, index, top + tl.log(total), in_rows & (tl.program_id(1) == 0))
+        store(lse, index, top + tl.log(total), tl.program_id(1) == 0)
 
 
 def launch(call: MergeCall) -> None:
     part_count, batch, tokens, heads, dim = call.outs.shape
-    row_count = batch * tokens * heads
     # Many parts come with few rows, and latency rules: put them all in flight at once.
-    parts, rows, columns = (_FEW_PARTS, 4, 128) if part_count <= _FEW_PARTS else (64, 1, 32)
+    parts, columns, warps = (_FEW_PARTS, 256, 1) if part_count <= _FEW_PARTS else (64, 32, 4)
     columns = min(columns, padded(dim))
     run(
         _merge_kernel,
-        (ceil_div(row_count, rows), ceil_div(dim, columns)),
+        (batch * tokens * heads, ceil_div(dim, columns)),
         call.outs.device,
         view(call.outs),
         loose_view(call.lses),
         view(call.out),
         loose_view(call.lse),
         part_count,
-        row_count,
         tokens,
         heads,
         DIM=dim,
         PARTS=parts,
-        ROWS=rows,
         COLUMNS=columns,
+        num_warps=warps,
         num_stages=1,
     )
