@@ -147,15 +147,45 @@ CASES = {
 }
 
 
-def shared_memory_by_case(name):
+def shared_memory_by_case(launched):
     used = {}
-    with offline(name) as launched:
-        for label, case in CASES.items():
-            launched.clear()
-            case()
-            used[label] = {kernel.name: kernel.metadata.shared for kernel in launched}
+    for label, case in CASES.items():
+        launched.clear()
+        case()
+        used[label] = {kernel.name: kernel.metadata.shared for kernel in launched}
     return used
 
 
+def serve(tokens, requests):
+    """Every op on a batch of this size, with a page table as wide as the batch is long."""
+    boundaries, slots = index(requests + 1), index(requests)
+    for kind in ("gdn", "bounded kda"):
+        tensors, options = delta_inputs(tokens, 128, 128, kind, torch.bfloat16)
+        plait.delta_prefill(*tensors, cu_seqlens=boundaries, **options | {"slots": slots})
+        tensors, options = delta_inputs(requests, 128, 128, kind, torch.bfloat16)
+        plait.delta_decode(*tensors, **options | {"slots": slots})
+    plait.causal_conv(empty(tokens, 256), empty(256, 4), None, empty(3, 256, 3), slots=slots, cu_seqlens=boundaries)
+    plait.gated_norm(empty(tokens, 4, 128), empty(tokens, 4, 128), empty(128))
+    residual(tokens, 512)
+    q, k, cache = empty(tokens, 8, 128), empty(tokens, 2, 128), empty(64, 16, 2, 128)
+    plait.attention(q, k, k, cu_seqlens_q=boundaries, cu_seqlens_k=boundaries, causal=True, return_lse=True)
+    table = index(requests, 2 + tokens // 16)
+    plait.append_kv(k, k, cache, cache.clone(), table, slots, cu_seqlens=boundaries)
+    plait.paged_attention(q, cache, cache, table, slots, cu_seqlens_q=boundaries, causal=True)
+
+
+def compiled_after_warm_up(launched):
+    """Warms up on a few batches, which between them take every choice of tiles."""
+    for tokens, requests in ((3, 3), (256, 40), (1024, 2), (4096, 2)):
+        serve(tokens, requests)
+    warm = {kernel.hash for kernel in launched}
+    launched.clear()
+    for step in range(32):
+        serve(1 + 3 * step**2, 1 + step % 17)
+    return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
+
+
 if __name__ == "__main__":
-    print(json.dumps(shared_memory_by_case(sys.argv[1]), indent=1))
+    report = compiled_after_warm_up if "--warm-up" in sys.argv else shared_memory_by_case
+    with offline(sys.argv[1]) as kernels:
+        print(json.dumps(report(kernels), indent=1))

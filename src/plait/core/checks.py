@@ -63,7 +63,8 @@ class Dims:
         if tensor.dtype not in dtypes:
             wanted = " or ".join([dtype_name(dtype) for dtype in dtypes])
             self.fail(
-                f"{name} has dtype {dtype_name(tensor.dtype)}, but must be {wanted}", f"make {name} a {dtypes[0]} tensor"
+                f"{name} has dtype {dtype_name(tensor.dtype)}, but must be {wanted}",
+                f"make {name} a {dtypes[0]} tensor",
             )
         if self._home is None:
             self._home = (tensor.device, name)

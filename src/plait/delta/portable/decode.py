@@ -136,7 +136,9 @@ def _decode_kernel(
             now = _fetch_rows(pool, v, ring, place, rows, in_v & owned)
         state, value, past_d = widen(now[0]), widen(now[1]), now[2]
         if SPAN > BV and STAGES == 1:
-            ahead = _fetch_rows(pool, v, ring, place, rows + BV, owned & (first + BV < end) & _below(rows + BV, end, V, BV))
+            ahead = _fetch_rows(
+                pool, v, ring, place, rows + BV, owned & (first + BV < end) & _below(rows + BV, end, V, BV)
+            )
         recalled, answer = tl.sum(state * (reach * key), 1), tl.sum(state * (reach * query), 1)
         if ring is not None:
             recalled += tl.sum(widen(past_d) * key_shares, 0)

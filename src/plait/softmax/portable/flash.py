@@ -78,7 +78,9 @@ def _visible(
 
 
 @triton.jit
-def _columns(x: View, index: tl.tuple, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _columns(
+    x: View, index: tl.tuple, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
     return fetch(x, index + (FIRST + columns,), mask & within(columns, END - FIRST))
 
@@ -135,7 +137,9 @@ def flash_kernel(
     valid &= keys_valid
     shift, first_step = key_count - used, offset // GROUP
     first, common_end = _visible(first_step + shift, key_count, left, right, CHUNK)
-    common_first, end = _visible(tl.minimum((offset + BM - 1) // GROUP, used - 1) + shift, key_count, left, right, CHUNK)
+    common_first, end = _visible(
+        tl.minimum((offset + BM - 1) // GROUP, used - 1) + shift, key_count, left, right, CHUNK
+    )
     row_first, row_end = _visible(step + shift, key_count, left, right, CHUNK)
     end = tl.where(valid & (first_step < used), tl.maximum(end, first), first)
     share = tl.cdiv(tl.cdiv(end - first, BN), splits) * BN
@@ -204,7 +208,9 @@ def flash_kernel(
     answered = (step < used) & (total != 0)
     broken = real & (not valid)
     lse = tl.where(broken, float("nan"), tl.where(answered, (top + tl.log2(total)) * LN_2, -float("inf")))[:, None]
-    mix = tl.where((answered & (not broken))[:, None], mix * (1.0 / total)[:, None], tl.where(broken, float("nan"), 0.0))
+    mix = tl.where(
+        (answered & (not broken))[:, None], mix * (1.0 / total)[:, None], tl.where(broken, float("nan"), 0.0)
+    )
     columns = tl.arange(0, BDV)[None, :]
     if splits == 1:
         store(results.out, index + (columns,), mix, in_rows & within(columns, DV))
