@@ -7,14 +7,17 @@ import contextlib
 import json
 import sys
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import plait
 from plait.core.portable.launch import describe
+from plait.core.portable.views import View, fetch, loose_view, store, view
 
 TARGETS = {  # each with the shared memory that one block may use
     "sm80": (GPUTarget("cuda", 80, 32), 166912),
@@ -112,6 +115,29 @@ def conv(tokens, **options):
     plait.causal_conv(empty(tokens, 1024), empty(1024, 4), empty(1024), empty(3, 1024, 3), slots=index(2), **options)
 
 
+def padded_attention():
+    x = empty(2, 100, 2, 64)
+    plait.attention(x, x, x, seqused_q=index(2), seqused_k=index(2), first_key=index(2))
+
+
+class Nest(NamedTuple):
+    absent: None
+    plain: View
+    loose: View
+
+
+@triton.jit
+def _nested_views_kernel(nest, steps):
+    for step in range(steps):  # a loop makes Triton rebuild every live value from its type
+        store(nest.plain, (step, step), fetch(nest.loose, (step,), None), None)
+    tl.static_assert(nest.loose.disguised[0])
+    tl.static_assert(nest.plain.strides[1] == 1)
+
+
+def nested_views():
+    _nested_views_kernel[(1,)](Nest(None, view(empty(4, 4)), loose_view(empty(4))), 4)
+
+
 def append():
     k, v = empty(2, 3, 2, 192), empty(2, 3, 2, 128)
     plait.append_kv(k, v, empty(4, 16, 2, 192), empty(4, 16, 2, 128), index(2, 2), index(2))
@@ -127,6 +153,8 @@ CASES = {
     "paged decode": lambda: attention(256, 256, 2, page=16),
     "decode 128": lambda: attention(128, 128, 2),
     "decode 256": lambda: attention(256, 256, 2),
+    "padded attention": padded_attention,
+    "nested views": nested_views,
     "append": append,
     "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),
     "gdn prefill 96/192": lambda: prefill(96, 192, "gdn", torch.float16),

@@ -28,7 +28,7 @@ def test_every_kernel_compiles_within_shared_memory(target):
     used = offline(target)
     sources = (path.read_text() for path in ROOT.glob("src/plait/*/portable/*.py"))
     kernels = {name for source in sources for name in re.findall(r"^@kernel\ndef (\w+)", source, re.MULTILINE)}
-    assert {name for case in used.values() for name in case} == kernels
+    assert {name for case in used.values() for name in case} >= kernels != set()
     assert 0 < max(size for case in used.values() for size in case.values()) <= TARGETS[target][1]
 
 

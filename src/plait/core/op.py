@@ -119,9 +119,10 @@ class Op(Generic[Call]):
             if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
                 fail(self.name, f"{name} is written, but is an expanded view", "give it memory of its own")
             for other, address in addresses.items():
-                if address == addresses[name] and other != name:
-                    if (name, other) not in self._in_place or x.stride() != tensors[other].stride():
-                        fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
+                if address != addresses[name] or other == name:
+                    continue
+                if (name, other) not in self._in_place or x.stride() != tensors[other].stride():
+                    fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
         return [tensors[name] for name in written]
 
     def _why_not(self, backend: str, call: Call, device: torch.device) -> str | None:

@@ -12,10 +12,11 @@ from plait.core.portable.numerics import narrow, widen
 class View(NamedTuple):
     base: Tensor
     strides: tuple[int, ...]
-    disguised: tl.constexpr
+    # In a tuple of its own: Triton 3.6 forgets a bare constant's value once its View is a member of another tuple.
+    disguised: tuple[tl.constexpr]
 
 
-_NO, _YES = tl.constexpr(False), tl.constexpr(True)
+_NO, _YES = (tl.constexpr(False),), (tl.constexpr(True),)
 
 
 def view(x: Tensor | None) -> View | None:
@@ -39,7 +40,7 @@ def loose_view(x: Tensor | None) -> View | None:
 
 @triton.jit
 def _offset(x: View, axis: tl.constexpr, position: tl.tensor) -> tl.tensor:
-    if x.disguised:
+    if x.disguised[0]:
         return position * ((x.strides[axis] >> 1) - 1)
     else:
         return position * x.strides[axis]

@@ -93,19 +93,24 @@ def _conv_kernel(
         return
 
     remembered = inside & resumes(has_state, request)
-    source = (row, start, steps, channels, inside, present)
+    done = 0
     if pool is not None and HISTORY > 0 and offset == 0:
-        total = _convolve(x, weight, bias, pool, source, slot, remembered, WIDTH, HISTORY, SILU)
-        store(out, (row, start + steps, channels), total, present)
+        # Only these tokens see the state. Reading it for the whole tile would double every program's registers.
+        done, opening = min(BT, BH), tl.arange(0, min(BT, BH))[:, None]
+        in_opening = (opening < length) & inside
+        first_tokens = (row, start, opening, channels, inside, in_opening)
+        first_totals = _convolve(x, weight, bias, pool, first_tokens, slot, remembered, WIDTH, HISTORY, SILU)
+        store(out, (row, start + opening, channels), first_totals, in_opening)
         places = tl.arange(0, BH)[:, None]
         step, kept = length - HISTORY + places, (places < HISTORY) & inside
         old = load(pool, (slot, channels, HISTORY + step), kept & remembered & (step < 0))
         new = tl.where(step < 0, old, load(x, (row, start + step, channels), kept & (step >= 0)))
         tl.debug_barrier()  # every thread has read the old state
         store(pool, (slot, channels, places), new, kept)
-    else:
+    if done < tl.minimum(BT, length):
+        source = (row, start, steps, channels, inside, present)
         total = _convolve(x, weight, bias, None, source, slot, remembered, WIDTH, HISTORY, SILU)
-        store(out, (row, start + steps, channels), total, present)
+        store(out, (row, start + steps, channels), total, present & (steps >= done))
 
 
 class Tiles(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
+from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
 from plait.delta.calls import DecodeCall
@@ -126,7 +126,6 @@ def _decode_kernel(
         else:
             store(ring.g, (slot, head, cursor), g, appends)
 
-    # The loop also keeps a tile's loads in flight together. Without it, ptxas would sink each to its first use.
     for first in tl.range(start, end, BV, num_stages=STAGES):
         rows = tl.multiple_of(first, BV) + tl.arange(0, BV)
         in_v = _below(rows, end, V, BV)
@@ -144,6 +143,8 @@ def _decode_kernel(
             recalled += tl.sum(widen(past_d) * key_shares, 0)
             answer += tl.sum(widen(past_d) * query_shares, 0)
         update = beta * (value - recalled)
+        if WARPS > 1:
+            tl.debug_barrier()  # several warps may read an element of the state, or of v, which may be out
         cells, in_state = (slot, head, rows[:, None], channels), owned & in_v[:, None] & in_k
         if ring is None:
             store(pool, cells, state * reach + update[:, None] * key, in_state)
@@ -155,8 +156,6 @@ def _decode_kernel(
             store(pool, cells, state * exp(g) + update[:, None] * key, in_state)
         else:
             store(ring.d, (slot, head, cursor, rows), update, owned & in_v)
-        if WARPS > 1:
-            tl.debug_barrier()  # out may be v, which several warps read
         store(out, (request, head, rows), tl.where(owned, scale * (answer + update * overlap), filler(padding)), in_v)
 
 
@@ -164,12 +163,22 @@ class Tiles(NamedTuple):
     rows: int  # of the state, at a time
     span: int  # rows for each program
     warps: int
-    stages: int
+    stages: int  # with 1, the next rows wait in registers and not in shared memory
 
 
 def choose_tiles(call: DecodeCall) -> Tiles:
-    rows = max(1, (8192 if call.ring_d is not None else 2048) // padded(call.k.shape[2], 16))
-    return Tiles(8, 32, 1, 3)
+    requests, heads, value_dim = call.v.shape
+    block_k = padded(call.k.shape[2], 16)
+    rows = min(max(1, 1024 // block_k), padded(value_dim))
+    programs = requests * heads * ceil_div(value_dim, rows)
+    crowded = programs > 32 * describe(call.q.device).processors  # more than can run at once
+    if call.ring_d is not None:  # longer spans share the work on the ring
+        warps = min(ceil_div(padded(call.ring_d.shape[2]) * block_k, 2048), 16)
+        return Tiles(rows, rows * (4 if crowded else 2), warps, 1)
+    warps = min(ceil_div(block_k, 1024), 16)
+    if crowded and call.state.element_size() == 2:  # the gates would take longer than a 16-bit tile's bytes
+        return Tiles(rows, 2 * rows, warps, 2)
+    return Tiles(rows, rows, warps, 1)
 
 
 def why_not(call: DecodeCall) -> str | None:

@@ -15,6 +15,7 @@ from plait.delta.portable.prepare import Prepared, prepare_kernel
 from plait.delta.portable.scan import States, scan_kernel
 
 _MAX_KEY_DIM = 256
+_STAGE_BYTES = 33 << 10  # of shared memory, for a chunk with up to 128 channels
 
 
 class Tiles(NamedTuple):
@@ -34,8 +35,12 @@ def choose_tiles(call: PrefillCall) -> Tiles:
         return Tiles(16, min(32, block_k), 4, 1, min(32, block_v), 4, 1)
     # One warp holds a whole chunk of 32, so `prepare` needs no barriers. That gains more than a longer chunk saves.
     widths = ceil_div(block_k, 128)
-    stages = 3 if gpu.shared_memory >= widths * (96 << 10) else 2 if gpu.shared_memory >= widths * (64 << 10) else 1
-    return Tiles(32, 16, widths, 2, min(64 // widths, block_v), 4, stages)
+    rows = min(64 // widths, block_v)
+    programs = count_requests(call.cu_seqlens, call.v) * call.v.shape[2] * ceil_div(block_v, rows)
+    deepest = 4 if programs <= gpu.processors else 3  # with three stages, two programs share a processor
+    snapshot = 0 if call.chunk_states is None else rows * block_k * call.chunk_states.element_size()
+    stages = min(deepest, (gpu.shared_memory - snapshot) // (widths * _STAGE_BYTES))
+    return Tiles(32, 16, widths, 2, rows, 4, max(1, stages))
 
 
 def _safe_block(call: PrefillCall, chunk: int) -> int:

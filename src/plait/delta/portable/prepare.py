@@ -6,11 +6,11 @@ With G the running sum of g in the chunk, Gl its last row, and unit-length keys:
     T = (I + diag(beta) A)^-1
     scores = P T        writers = T^T (K * exp(Gl - G))        decay = exp(Gl)
 
-Folding T into both products here, in fp16 operands and fp32 sums, matters when keys repeat: the updates T R then nearly
-cancel, and rounding them to bf16 one by one would cost over 1% of the output. Keys are always scaled to unit length, so
-fp16 holds them; without normalisation their lengths move into beta and P.
+Folding T into both products here, in fp16 operands and fp32 sums, matters when keys repeat: the updates T R then
+nearly cancel, and rounding them to bf16 one by one would cost over 1% of the output. Keys are always scaled to unit
+length, so fp16 holds them; without normalisation their lengths move into beta and P.
 
-The scan also needs Q * exp(G) and K * exp(G). It gets each as rows and a factor per row; for GDN the rows are the inputs.
+The scan also needs Q * exp(G) and K * exp(G). It gets each as rows and a factor per row; GDN's rows are the inputs.
 """
 
 from typing import NamedTuple
@@ -86,8 +86,8 @@ def _add_channel_products(
 ) -> tl.tuple:
     """Adds some channels' share of KDA's A and P.
 
-    A matmul needs exp(G_i - G_j) as exp(G_i - R) exp(R - G_j). Within blocks of SAFE tokens R is the block's middle, and
-    the factors stay in range; entries above the diagonal may overflow: drop them. Further apart, R lies between
+    A matmul needs exp(G_i - G_j) as exp(G_i - R) exp(R - G_j). Within blocks of SAFE tokens R is the block's middle,
+    and the factors stay in range; entries above the diagonal may overflow: drop them. Further apart, R lies between
     j and i, so both factors are at most 1.
     """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
@@ -106,6 +106,23 @@ def _add_channel_products(
             kk = tl.where(far, dot(faded, tl.trans(faded), kk), kk)
             qk = tl.where(far, dot(narrow(query * factor, dtype), tl.trans(faded), qk), qk)
     return kk, qk
+
+
+@triton.jit
+def _writers(inverse: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """inverse^T keys. An fp32 operand beside a 16-bit one goes in as two 16-bit parts.
+
+    Rounding a repeated key would turn it a little, and no later token corrects what is written beside the key.
+    """
+    left = tl.trans(inverse)
+    if left.dtype == keys.dtype:
+        return dot(left, keys, None)
+    elif left.dtype == tl.float32:
+        most = narrow(left, keys.dtype)
+        return dot(most, keys, dot(narrow(left - widen(most), keys.dtype), keys, None))
+    else:
+        most = narrow(keys, left.dtype)
+        return dot(left, most, dot(left, narrow(keys - widen(most), left.dtype), None))
 
 
 @kernel
@@ -173,20 +190,14 @@ def prepare_kernel(
             store(prepared.q, (row, rows, head, some), some_q * so_far, in_rows)
             store(prepared.k, (row, rows, head, some), some_k * so_far, in_rows)
             store(prepared.decay, (tile, head, some), exp(tl.sum(widen(some_g), 0, keep_dims=True) / _G_SCALE), None)
-            # Until T is known, the decayed keys wait in the rows that the writers will fill.
-            waiting = narrow(some_k * tl.exp2(_exponent(tl.where(j > i, 1.0, 0.0), some_g)), PRECISE)
-            parked = at(prepared.writers, (row, rows, head, some)).to(tl.pointer_type(PRECISE))
-            tl.store(parked, waiting, in_rows)
-        tl.debug_barrier()
-        parked_keys = at(prepared.writers, (row, rows, head, channels)).to(tl.pointer_type(PRECISE))
-        fading_keys = tl.load(parked_keys, in_rows, other=0)
+            # Until T is known, the gates wait in the rows that the writers will fill.
+            tl.store(at(prepared.writers, (row, rows, head, some)).to(tl.pointer_type(PRECISE)), some_g, in_rows)
         qk, q_factor, k_factor = tl.where(j <= i, qk, 0.0), q_length, k_length
     else:
         g = tl.where(present, bounded(g), 0.0)
         summed, total = tl.cumsum(g, 0), tl.sum(g)
         q_factor, k_factor = q_unit * q_length * exp(summed), k_unit * k_length * exp(summed)
         store(prepared.decay, (tile, head, tl.arange(0, BK)), exp(total) + tl.zeros([BK], tl.float32), None)
-        fading_keys = narrow(widen(key) * (k_unit * exp(total - summed))[:, None], PRECISE)
         between = tl.where(j <= i, exp(summed[:, None] - summed[None, :]), 0.0) * k_unit[None, :]
         kk = dot(key, tl.trans(key), None) * between * k_unit[:, None]
         qk = dot(query, tl.trans(key), None) * between * q_unit[:, None]
@@ -198,4 +209,20 @@ def prepare_kernel(
     qk = narrow(qk, PRECISE)
     inverse = _invert(tl.where(j < i, kk * (beta * k_length)[:, None], 0.0), PRECISE, C)
     store(prepared.scores, (row, rows, head, j), dot(qk, inverse, None) * q_length[:, None], in_rows)
-    store(prepared.writers, (row, rows, head, channels), dot(tl.trans(inverse), fading_keys, None), in_rows)
+    if gates.per_channel:
+        tl.debug_barrier()
+        for first in range(0, BK, SLICE):
+            some = first + tl.arange(0, SLICE)[None, :]
+            inside = some < K if K < BK else tl.full([1, SLICE], 1, tl.int1)
+            cells = (row, rows, head, some)
+            some_g = tl.load(at(prepared.writers, cells).to(tl.pointer_type(PRECISE)), in_rows, other=0)
+            some_k = load(k, (row, rows, key_head, some), in_rows & inside) * k_unit[:, None]
+            some_k *= tl.exp2(_exponent(tl.where(j > i, 1.0, 0.0), some_g))
+            store(prepared.writers, cells, _writers(inverse, some_k), in_rows)
+    else:
+        fading = (k_unit * exp(total - summed))[:, None]
+        if key.dtype == tl.bfloat16:  # the cheaper way, but fp16 lacks the range for it
+            writers = _writers(widen(inverse) * fading, key)
+        else:
+            writers = _writers(inverse, widen(key) * fading)
+        store(prepared.writers, (row, rows, head, channels), writers, in_rows)

@@ -10,7 +10,6 @@ products lie on the chain from one chunk to the next, and no state goes to memor
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
 from plait.core.portable.descriptors import rows_of

@@ -27,7 +27,7 @@ def _absorb(
     eps: tl.tensor,
     HIDDEN: tl.constexpr,
 ) -> tl.tuple:
-    """One step of the online softmax: `mix` is the sum of exp(score - top) * row so far, `total` that of the weights."""
+    """One step of the online softmax: `mix` sums exp(score - top) * row so far, and `total` the weights."""
     products, squares = tl.split(tl.sum(tl.join(rows * widen(weight), rows * rows), 1))
     scores = tl.where(live, products * tl.rsqrt(squares / HIDDEN + eps), -float("inf"))
     new_top = tl.maximum(top, tl.max(scores))
