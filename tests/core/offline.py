@@ -96,13 +96,14 @@ def prefill(key_dim, value_dim, kind, dtype=torch.bfloat16, snapshots=False, tok
     plait.delta_prefill(*tensors, cu_seqlens=index(3), has_state=index(2), **options)
 
 
-def decode(key_dim, value_dim, kind, ring=False, flush=None):
-    tensors, options = delta_inputs(2, key_dim, value_dim, kind, torch.bfloat16)
+def decode(key_dim, value_dim, kind, ring=False, flush=None, requests=2, pool_dtype=torch.float32):
+    (*tensors, pool), options = delta_inputs(requests, key_dim, value_dim, kind, torch.bfloat16)
+    options["slots"] = index(requests)
     if ring:
         g = torch.empty(3, 4, 16, *tensors[3].shape[2:])
         d, k = torch.empty(3, 4, 16, value_dim), torch.empty(3, 2, 16, key_dim)
         options["ring"] = plait.ReplayRing(d, k, g, index(2), flush)
-    plait.delta_decode(*tensors, **options)
+    plait.delta_decode(*tensors, pool.to(pool_dtype), **options)
 
 
 def residual(tokens, hidden=7168, dtype=torch.bfloat16):
@@ -163,6 +164,7 @@ CASES = {
     "kda prefill fp32": lambda: prefill(128, 128, "kda", torch.float32),
     "gdn decode": lambda: decode(128, 128, "gdn"),
     "kda decode": lambda: decode(256, 256, "bounded kda"),
+    "crowded decode": lambda: decode(128, 128, "kda", requests=256, pool_dtype=torch.bfloat16),
     "gdn replay": lambda: decode(96, 192, "gdn", ring=True, flush=index(2)),
     "kda replay": lambda: decode(128, 128, "kda", ring=True),
     "conv prefill": lambda: conv(100, cu_seqlens=index(3)),

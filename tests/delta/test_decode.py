@@ -1,5 +1,7 @@
 """delta_decode, straight on the pool and through a ReplaySSM ring."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings, strategies
@@ -46,6 +48,21 @@ def test_bf16_pool_and_int64_indices():
     case = with_ring(case, 4, [0, 2, 1], flush=[0, 0, 1])
     ring = case["ring"]
     check_decode(case | {"ring": ring._replace(cursor=ring.cursor.long(), flush=ring.flush.bool())})
+
+
+@pytest.mark.parametrize("processors", [1, 8, 1000], ids=["crowded", "busy", "idle"])
+@pytest.mark.parametrize("value_dim", [44, 56])  # the last program has part of a tile, or fewer tiles
+def test_every_choice_of_tiles(processors, value_dim, monkeypatch):
+    monkeypatch.setattr("plait.delta.portable.decode.describe", lambda device: SimpleNamespace(processors=processors))
+    case = decode_case("kda bounded", 4, slots=[2, -1, 0, 3], heads=cases.Heads(1, 2, 128, value_dim))
+    case["state"] = case["state"].bfloat16()
+    check_decode(case)
+    check_decode(with_ring(case, 4, [0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
+def test_a_ring_too_long_for_one_warp(rule):
+    check_decode(with_ring(decode_case(rule, 3, heads=cases.Heads(1, 2, 128, 12)), 50, [0, 30, 49]))
 
 
 def test_beta_up_to_two():

@@ -10,7 +10,7 @@ from plait.core.portable.numerics import narrow, widen
 
 
 class View(NamedTuple):
-    base: Tensor
+    base: tl.tensor  # a PyTorch tensor on the host
     strides: tuple[int, ...]
     # In a tuple of its own: Triton 3.6 forgets a bare constant's value once its View is a member of another tuple.
     disguised: tuple[tl.constexpr]

@@ -135,9 +135,8 @@ def _decode_kernel(
             now = _fetch_rows(pool, v, ring, place, rows, in_v & owned)
         state, value, past_d = widen(now[0]), widen(now[1]), now[2]
         if SPAN > BV and STAGES == 1:
-            ahead = _fetch_rows(
-                pool, v, ring, place, rows + BV, owned & (first + BV < end) & _below(rows + BV, end, V, BV)
-            )
+            more = owned & (first + BV < end)
+            ahead = _fetch_rows(pool, v, ring, place, rows + BV, more & _below(rows + BV, end, V, BV))
         recalled, answer = tl.sum(state * (reach * key), 1), tl.sum(state * (reach * query), 1)
         if ring is not None:
             recalled += tl.sum(widen(past_d) * key_shares, 0)
@@ -149,7 +148,9 @@ def _decode_kernel(
         if ring is None:
             store(pool, cells, state * reach + update[:, None] * key, in_state)
         elif owned & flush:
-            for record in range(cursor.to(tl.int32)):  # from L1; a matmul here would cost every step its registers
+            for record in range(
+                tl.cast(cursor, tl.int32)
+            ):  # from L1; a matmul here would cost every step its registers
                 state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
                 record_k = load(ring.k, (slot, key_head, record, channels), in_k)
                 state += load(ring.d, (slot, head, record, rows[:, None]), in_v[:, None]) * record_k
@@ -170,14 +171,16 @@ def choose_tiles(call: DecodeCall) -> Tiles:
     requests, heads, value_dim = call.v.shape
     block_k = padded(call.k.shape[2], 16)
     rows = min(max(1, 1024 // block_k), padded(value_dim))
-    programs = requests * heads * ceil_div(value_dim, rows)
-    crowded = programs > 32 * describe(call.q.device).processors  # more than can run at once
+    per_processor = requests * heads * ceil_div(value_dim, rows) / describe(call.q.device).processors
+    crowded = per_processor > 32  # more programs than can run at once
     if call.ring_d is not None:  # longer spans share the work on the ring
         warps = min(ceil_div(padded(call.ring_d.shape[2]) * block_k, 2048), 16)
         return Tiles(rows, rows * (4 if crowded else 2), warps, 1)
     warps = min(ceil_div(block_k, 1024), 16)
     if crowded and call.state.element_size() == 2:  # the gates would take longer than a 16-bit tile's bytes
         return Tiles(rows, 2 * rows, warps, 2)
+    if per_processor <= 4:  # each scheduler has one warp at most, and only its latency counts
+        rows = ceil_div(rows, 2)
     return Tiles(rows, rows, warps, 1)
 
 
