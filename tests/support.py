@@ -1,11 +1,18 @@
 """What the tests share."""
 
+from importlib import metadata
 from itertools import accumulate
 
+import pytest
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1e-2, torch.float32: 1e-4}
+
+needs_package_index = pytest.mark.skipif(
+    not all(list(metadata.distributions(name=name)) for name in ("plait-attn", "build", "pip")),
+    reason="needs a package index, and plait installed with its dev extra, as `make test` does",
+)
 
 
 def randn(*shape, dtype=torch.bfloat16):

@@ -4,18 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from tests.support import needs_package_index
+
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip"]
 
-pytestmark = pytest.mark.skipif(
-    not all(list(metadata.distributions(name=name)) for name in ("plait-attn", "build", "pip")),
-    reason="needs a package index, and plait installed with its dev extra, as `make test` does",
-)
+pytestmark = needs_package_index
 
 
 def run(*command, **options):

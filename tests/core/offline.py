@@ -136,7 +136,7 @@ def _nested_views_kernel(nest, steps):
 
 
 def nested_views():
-    _nested_views_kernel[(1,)](Nest(None, view(empty(4, 4)), loose_view(empty(4))), 4)
+    _nested_views_kernel[(1,)](Nest(None, view(empty(4, 4)), loose_view(empty(4))), 4, enable_fp_fusion=True)
 
 
 def append():
@@ -177,12 +177,16 @@ CASES = {
 }
 
 
-def shared_memory_by_case(launched):
+def usage(kernel):
+    return {"shared": kernel.metadata.shared, "narrow loads": kernel.asm.get("ptx", "").count("ld.global.b16")}
+
+
+def usage_by_case(launched):
     used = {}
     for label, case in CASES.items():
         launched.clear()
         case()
-        used[label] = {kernel.name: kernel.metadata.shared for kernel in launched}
+        used[label] = {kernel.name: usage(kernel) for kernel in launched}
     return used
 
 
@@ -216,6 +220,6 @@ def compiled_after_warm_up(launched):
 
 
 if __name__ == "__main__":
-    report = compiled_after_warm_up if "--warm-up" in sys.argv else shared_memory_by_case
+    report = compiled_after_warm_up if "--warm-up" in sys.argv else usage_by_case
     with offline(sys.argv[1]) as kernels:
         print(json.dumps(report(kernels), indent=1))

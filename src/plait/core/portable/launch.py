@@ -90,7 +90,7 @@ def probe(device: torch.device) -> str | None:
         return f"{torch.cuda.get_device_name(device)} is older than Ampere"
     try:
         with torch.cuda.device(device):
-            _probe_kernel.warmup(torch.float32, grid=(1,))._init_handles()
+            _probe_kernel.warmup(torch.float32, grid=(1,), enable_fp_fusion=True)._init_handles()
     except Exception as error:  # a missing C compiler, Python headers or ptxas each raise something else
         return f"Triton cannot compile here ({type(error).__name__}: {error}); it needs a C compiler and Python headers"
     return None

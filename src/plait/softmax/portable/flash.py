@@ -165,13 +165,15 @@ def flash_kernel(
     to_base_2 = (scale if LATE_SCALE else 1.0) * LOG2_E
     top, total = tl.full([BM], _NO_SCORE, tl.float32), tl.zeros([BM], tl.float32)
     mix = tl.zeros([BM, BDV], tl.float32)
-    for here in tl.range(first, end, BN, num_stages=STAGES):
+    # Counts from zero: from `first`, Triton 3.8 loses track of alignment and loads one element at a time.
+    for done in tl.range(0, end - first, BN, num_stages=STAGES):
+        here = first + done
         keys = here + tl.arange(0, BN)
         if TMA:
-            key = k_tiles.load([here - first, 0])
+            key = k_tiles.load([done, 0])
             if BD_REST > 0:
-                key_rest = k_rest_tiles.load([here - first, BD])
-            value = v_tiles.load([here - first, 0])
+                key_rest = k_rest_tiles.load([done, BD])
+            value = v_tiles.load([done, 0])
         else:
             if PAGED:
                 page, place = locate(pages, request, key_start + keys, keys < end)
