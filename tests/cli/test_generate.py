@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.hosts.models import VOCABULARY, tiny_model, tiny_qwen_with_vision
 from tests.support import DEVICE
@@ -30,11 +30,14 @@ def test_generate_writes_the_stock_greedy_text(run, model, tmp_path, flag, promp
     assert f"3 layers, backend {'triton' if DEVICE == 'cuda' else 'torch'}" in outcome.err
 
 
-def test_a_checkpoint_with_a_vision_tower_writes_text(run, model, tmp_path):
+def test_a_checkpoint_with_a_vision_tower_writes_text(run, model, tmp_path, monkeypatch):
+    # For this model type, later versions of Transformers insist on Qwen's own tokenizer class.
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", PreTrainedTokenizerFast.from_pretrained)
     published = tiny_qwen_with_vision()
     published.save_pretrained(tmp_path)
     expected = published.generate(torch.tensor([[5, 6, 9]], device=DEVICE), max_new_tokens=6)[0, 3:]
     outcome = run("generate", tmp_path, "w5 w6", "--max-new-tokens", 6)
+    assert outcome.status == 0, outcome.err
     assert outcome.out.split() == [f"w{number}" for number in expected.tolist()]
 
 

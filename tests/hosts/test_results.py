@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, DataColla
 
 import plait
 from plait.core.op import record_choices
-from plait.hosts.transformers import enable
+from plait.hosts.transformers import enable, linear
 from tests.hosts.models import MODELS, padding_mask, tiny_model, tiny_qwen_with_vision, tokens
 from tests.support import DEVICE, assert_close, ints
 
@@ -65,6 +65,27 @@ def test_16_tokens_after_a_warm_cache_match_one_at_a_time(name, warmed_by_plait)
     enable(model)
     actual = torch.cat([model(piece, past_key_values=cache).logits for piece in ids[:, 65:].split(16, 1)], 1)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+def test_drafts_that_are_rolled_back_leave_no_trace(name):
+    model, ids = tiny_model(name), tokens(1, 18)
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this version of Transformers cannot roll a recurrent state back")
+    options = {"max_new_tokens": 12, "do_sample": False}
+    expected = model.generate(ids, **options)
+    enable(model)
+    assert torch.equal(model.generate(ids, assistant_model=tiny_model("llama"), **options), expected)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_the_delta_rule_leaves_its_initial_state_alone(length):
+    q, k, v = torch.randn(3, 1, length, 2, 16, device=DEVICE)
+    gate, state = torch.rand(1, length, 2, device=DEVICE), torch.randn(1, 2, 16, 16, device=DEVICE)
+    before = state.clone()
+    _, final = linear.delta_rule(q, k, v, -gate, gate, state, True, True)
+    assert torch.equal(state, before)
+    assert not torch.equal(final, before)
 
 
 @settings(max_examples=40)
@@ -153,11 +174,16 @@ def test_qwen_with_its_vision_tower():
         "pixel_values": torch.randn(16, 12, device=DEVICE),
         "image_grid_thw": torch.tensor([[1, 4, 4]], device=DEVICE),
     }
-    expected = model(**inputs).logits
+    expected, second_alone = model(**inputs).logits, model(ids[:, 7:]).logits
     assert "model.visual.blocks.0.attn" in enable(model)
     assert_close(model(**inputs).logits, expected)
-    with pytest.raises(NotImplementedError, match="packed batch in Qwen3_5VisionAttention"):
-        model(**inputs, use_cache=False, cu_seq_lens_q=ints([0, 7, 9]), cu_seq_lens_k=ints([0, 7, 9]))
+
+    try:
+        packed = model(**inputs, use_cache=False, cu_seq_lens_q=ints([0, 7, 9]), cu_seq_lens_k=ints([0, 7, 9])).logits
+    except NotImplementedError as error:  # in versions that hand the text's boundaries to the tower too
+        assert "packed batch in Qwen3_5VisionAttention" in str(error)
+    else:
+        assert_close(packed, torch.cat([expected[:, :7], second_alone], 1))
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

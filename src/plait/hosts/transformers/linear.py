@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from plait import causal_conv, delta_decode, delta_prefill
+from plait.hosts.transformers.refusals import refuse
 
 # Other models use some of the same names with other meanings.
 MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "kimi_linear", "olmo_hybrid")
@@ -27,7 +28,7 @@ def delta_rule(
     cu_seq_lens_q: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """States are [batch, heads, key_dim, value_dim]. `initial_state` is the cache itself, and is updated in place."""
+    """States are [batch, heads, key_dim, value_dim]. `initial_state` is left alone, as a cache may roll back to it."""
     cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens  # Qwen renames the keyword, and Kimi does not
     options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "normalize_qk": use_qk_l2norm_in_kernel}
     batch, tokens, heads, value_dim = v.shape
@@ -37,12 +38,14 @@ def delta_rule(
         state = v.new_zeros(batch, heads, value_dim, k.shape[-1], dtype=torch.float32)
     if state is None or not output_final_state:
         return delta_prefill(q, k, v, g, beta, state, update_state=False, **options), None
+    if initial_state is not None:
+        state = state.clone()
     if tokens == 1:
         out = delta_decode(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state, normalize_qk=use_qk_l2norm_in_kernel)
         out = out[:, None]
     else:
         out = delta_prefill(q, k, v, g, beta, state, **options)
-    return out, state.mT if initial_state is None else initial_state
+    return out, state.mT
 
 
 def conv_update(
@@ -64,6 +67,8 @@ def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **keywords: Any
 ) -> Tensor:
     """A warm cache has already put its history in front of x."""
+    if keywords.get("dilation", 1) != 1:
+        refuse("a dilated convolution")
     return conv_update(x, None, weight, bias, activation, keywords.get("cu_seq_lens_q"))
 
 

@@ -68,6 +68,8 @@ def _pattern(rule: Callable[..., Any]) -> Mask:
             parts = [_pattern(part) for part in captured["mask_functions"]]
             left, right = _tightest([part.left for part in parts]), _tightest([part.right for part in parts])
             return Mask(left, right, packed=any(part.packed for part in parts))
+        if maker == "remap_positions_for_packed_sequence":  # within a sequence, distances stay as they are
+            return _pattern(captured["mask_function"])
         if maker == "packed_sequence_mask_function":  # torch.compile adds this rule whatever the positions
             return Mask(None, None, packed=bool(captured["packed_sequence_mask"].any()))
     refuse(f"this model's mask pattern ({maker})")

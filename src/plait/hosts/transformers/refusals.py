@@ -40,5 +40,8 @@ def refuse_model_call(model: Any, arguments: tuple[Any, ...], keywords: Mapping[
     use_cache = (
         getattr(model.config, "use_cache", False) if keywords.get("use_cache") is None else keywords["use_cache"]
     )
-    if use_cache or keywords.get("past_key_values") is not None:  # a cache has one history for the whole row
+    has_cache = any(
+        keywords.get(name) is not None for name in ("past_key_values", "cache")
+    )  # renamed in later versions
+    if use_cache or has_cache:  # a cache has one history for the whole row
         refuse("a packed batch with a cache", "pass use_cache=False and no past_key_values")

@@ -25,25 +25,50 @@ _STOCK_FORWARD = "_plait_stock_forward"
 _HOOK = "_plait_hook"
 
 
-def _globals_used(module: nn.Module) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+def _globals_used(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return code.co_names if code else ()
 
 
+def _unboxed(value: Any) -> Any:
+    """The `kernels` package keeps a function that it may swap in the closure of a module's `forward`."""
+    if isinstance(value, nn.Module):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    return value
+
+
+def _helpers(function: Any) -> dict[str, Any]:
+    """The functions of its own module that `function` calls, other than those that plait replaces."""
+    inner = inspect.unwrap(function)
+    names = set(_globals_used(inner)) - set(linear.REPLACEMENTS)
+    called = {name: _unboxed(inner.__globals__.get(name)) for name in names}
+    return {
+        name: helper
+        for name, helper in called.items()
+        if inspect.isfunction(helper) and helper.__module__ == function.__module__ and helper is not function
+    }
+
+
+def _replaceable(function: Any) -> tuple[str, ...]:
+    """Later versions of Transformers reach the convolution through a helper."""
+    used = set(_globals_used(function)).union(*map(_replaceable, _helpers(function).values()))
+    return tuple(name for name in linear.REPLACEMENTS if name in used)
+
+
 def _linear_calls(module: nn.Module) -> tuple[str, ...]:
-    if type(module).forward.__module__ not in _LINEAR_MODULES:
-        return ()
-    return tuple(name for name in linear.REPLACEMENTS if name in _globals_used(module))
+    forward = type(module).forward
+    return _replaceable(forward) if forward.__module__ in _LINEAR_MODULES else ()
 
 
 @functools.cache
 def _rerouted(function: Any) -> Callable[..., Any]:
-    """A copy of a layer's `forward`, decorators and all, whose globals lead to plait."""
+    """A copy of a layer's `forward` or one of its helpers, decorators and all, whose globals lead to plait."""
     scope, closure = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         closure = tuple(CellType(_rerouted(inner)) if cell.cell_contents is inner else cell for cell in closure)
     else:
-        scope = scope | linear.REPLACEMENTS
+        helpers = {name: _rerouted(helper) for name, helper in _helpers(function).items() if _replaceable(helper)}
+        scope = scope | helpers | linear.REPLACEMENTS
         del scope["__name__"]  # or torch.compile would look the globals up in the stock module
     rerouted = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     rerouted.__kwdefaults__ = function.__kwdefaults__
@@ -103,7 +128,7 @@ def enable(model: nn.Module) -> dict[str, tuple[str, ...]]:
             attributes["config"] = copy.deepcopy(stock, copies)
             attributes["config"]._attn_implementation = _IMPLEMENTATION
             attributes[_STOCK_CONFIG] = stock
-            if "ALL_ATTENTION_FUNCTIONS" in _globals_used(module):
+            if "ALL_ATTENTION_FUNCTIONS" in _globals_used(type(module).forward):
                 replaced[name] = (stock._attn_implementation or "eager",)
         if isinstance(module, PreTrainedModel):
             attributes[_HOOK] = module.register_forward_pre_hook(refuse_model_call, with_kwargs=True)
