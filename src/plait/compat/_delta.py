@@ -9,7 +9,7 @@ from torch import Tensor
 from plait.compat import _per_value
 from plait.compat._errors import fail_as, on_behalf_of, refuse
 from plait.core.checks import Dims, fail
-from plait.delta.calls import SNAPSHOT_TOKENS
+from plait.delta.calls import SNAPSHOT_TOKENS, chunk_count
 from plait.delta.ops import BetaGate, delta_decode, delta_prefill
 from plait.delta.options import Gate
 
@@ -104,10 +104,6 @@ def optional_beta(beta: Tensor | None, v: Tensor) -> Tensor:
 def raw_gate(A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None = None) -> Gate:
     """Upstream reads both parameters flat, and models keep them in shapes such as [1, 1, value_heads, 1]."""
     return Gate(None if A_log is None else A_log.flatten(), None if dt_bias is None else dt_bias.flatten(), lower_bound)
-
-
-def chunk_count(tokens: int) -> int:
-    return (tokens + SNAPSHOT_TOKENS - 1) // SNAPSHOT_TOKENS
 
 
 def new_chunk_states(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, rows: int | None, *, v_first: bool) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 from plait.compat import _delta
 from plait.compat._errors import fail_as, refuse
 from plait.core.checks import Dims, fail
-from plait.delta.calls import SNAPSHOT_TOKENS
+from plait.delta.calls import SNAPSHOT_TOKENS, chunk_count
 from plait.delta.ops import BetaGate
 from plait.delta.options import Gate
 
@@ -241,7 +241,7 @@ def chunk_kda(
         _check_intermediate_states(function, chunk_size, disable_recompute)
         rows = None
         if cu_seqlens_cpu is not None:
-            rows = sum(_delta.chunk_count(end - start) for start, end in pairwise(cu_seqlens_cpu.tolist()))
+            rows = sum(chunk_count(end - start) for start, end in pairwise(cu_seqlens_cpu.tolist()))
         h = _delta.new_chunk_states(k, v, cu_seqlens, rows, v_first=v_first)
     o, final_state = _delta.advance_copy(
         function,

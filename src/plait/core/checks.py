@@ -1,6 +1,7 @@
 """Argument checks that need only metadata, so they never wait for the device and trace under torch.compile."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NoReturn
 
 import torch
@@ -19,6 +20,10 @@ def fail(function: str, problem: str, fix: str = "") -> NoReturn:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
 
 
 class Dims:

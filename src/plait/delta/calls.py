@@ -10,6 +10,10 @@ from torch import Tensor
 SNAPSHOT_TOKENS = 64  # the spacing of the states that a prefill can give out, whatever chunks a backend works in
 
 
+def chunk_count(tokens: int) -> int:
+    return (tokens + SNAPSHOT_TOKENS - 1) // SNAPSHOT_TOKENS
+
+
 class PrefillCall(NamedTuple):
     q: Tensor  # [batch, tokens, key_heads, key_dim]
     k: Tensor

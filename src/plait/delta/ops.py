@@ -5,7 +5,7 @@ from torch import Tensor
 from plait.core.checks import Dims
 from plait.core.op import Op
 from plait.delta import checks, values
-from plait.delta.calls import SNAPSHOT_TOKENS, DecodeCall, PrefillCall
+from plait.delta.calls import DecodeCall, PrefillCall, chunk_count
 from plait.delta.eager import decode, prefill
 from plait.delta.options import BetaGate, Gate, ReplayRing, Snapshot
 
@@ -81,8 +81,7 @@ def delta_prefill(
     if chunk_states is not None:
         checks.check_states(dims, "chunk_states", chunk_states, "rows")
         if cu_seqlens is None:
-            chunks = (dims["tokens"] + SNAPSHOT_TOKENS - 1) // SNAPSHOT_TOKENS
-            values.check_chunk_rows(chunk_states, dims["batch"] * chunks)
+            values.check_chunk_rows(chunk_states, dims["batch"] * chunk_count(dims["tokens"]))
     if snapshot is not None:
         checks.check_snapshot(dims, snapshot)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from plait.core.ragged import Span, read_spans
-from plait.delta.calls import SNAPSHOT_TOKENS, ConvCall, DecodeCall, PrefillCall
+from plait.delta.calls import ConvCall, DecodeCall, PrefillCall, chunk_count
 
 
 class Request(NamedTuple):
@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return -(-self.length // SNAPSHOT_TOKENS)
+        return chunk_count(self.length)
 
 
 def _read(

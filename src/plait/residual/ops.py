@@ -1,11 +1,11 @@
 """The public attention-residual function."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 
 from torch import Tensor
 
-from plait.core.checks import Dims
+from plait.core.checks import Dims, is_int
 from plait.core.op import Op
 from plait.residual import eager
 from plait.residual.calls import ResidualCall
@@ -21,7 +21,7 @@ _RESIDUAL = Op(
 
 
 def _checked_nvb(dims: Dims, nvb: int, write_prefix: bool) -> int:
-    if not isinstance(nvb, (int, Integral)) or isinstance(nvb, bool):
+    if not is_int(nvb):
         dims.fail(f"nvb must be an int, got {type(nvb).__name__}", "keep the count of written bank rows on the host")
     rows = dims["rows"]
     if not 0 <= nvb <= rows:

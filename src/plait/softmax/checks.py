@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from plait.core.checks import FLOATS, INDICES, Dims
-from plait.softmax.options import SignedWindow, Window
+from plait.core.checks import FLOATS, INDICES, Dims, is_int
+from plait.softmax.options import FAR, SignedWindow, Window
 
 Scalars = tuple[float, float, int | None, int | None, int, int]  # AttentionCall's fields from `scale` on
-
-# Longer than any sequence, yet a position plus this fits the kernels' 32 bits. Callers write "no limit" as sys.maxsize.
-_FAR = 2**30
 
 
 def _check_activation(
@@ -72,16 +69,12 @@ def check_heads(dims: Dims, k_name: str) -> None:
         )
 
 
-def _is_int(value: object) -> bool:
-    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
-
-
 def _count(dims: Dims, name: str, value: int | None, fix: str) -> int:
     if value is None:
         return 0
-    if not _is_int(value) or value < 1:
+    if not is_int(value) or value < 1:
         dims.fail(f"{name} is {value!r}, but must be an int, 1 or more", fix)
-    return min(int(value), _FAR)
+    return min(int(value), FAR)
 
 
 def _finite(dims: Dims, name: str, value: float) -> float:
@@ -93,9 +86,9 @@ def _finite(dims: Dims, name: str, value: float) -> float:
 def _side(dims: Dims, window: Window, side: int | None) -> int | None:
     if side is None:
         return None
-    if not _is_int(side) or (side < 0 and not isinstance(window, SignedWindow)):
+    if not is_int(side) or (side < 0 and not isinstance(window, SignedWindow)):
         dims.fail(f"window is {window!r}, but each side must be an int, 0 or more", "pass None for an open side")
-    return None if side >= _FAR else max(int(side), -_FAR)
+    return None if side >= FAR else max(int(side), -FAR)
 
 
 def scalars(

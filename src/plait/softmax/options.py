@@ -6,6 +6,9 @@ from torch import Tensor
 
 Window = tuple[int | None, int | None]
 
+# Longer than any sequence, yet a position plus this fits the kernels' 32 bits. Callers write "no limit" as sys.maxsize.
+FAR = 2**30
+
 
 class SignedWindow(NamedTuple):
     """A window whose negative sides are real bounds. In a plain tuple they are refused, as a likely -1 for None."""

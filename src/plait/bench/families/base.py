@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.bench.peers import PEERS, PLAIT
+from plait.core.trees import tensors_in
 
 LAYERS = 16  # a short kernel runs for this many layers in one graph, on buffers that take turns
 PLAIT_TOLERANCE = 1e-2  # the relative L2 error that plait promises in bf16
@@ -100,14 +101,6 @@ class Case(ABC, Generic[Inputs]):
         return Work(self, device, x, PEERS[contender].adapter(self.family)(self, x), PEER_TOLERANCE)
 
 
-def _tensors(nest: Any) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, tuple | list):
-        for item in nest:
-            yield from _tensors(item)
-
-
 @functools.cache
 def _expected(case: Case, device: str, layer: int) -> Sample:
     return case.expected(case.inputs(device), layer)
@@ -138,7 +131,7 @@ class Work:
             expected = _expected(self.case, self.device, layer)
             self._restore_inputs()
             result = self.step(layer)
-            if not all(tensor.isfinite().all() for tensor in _tensors(result)):
+            if not all(tensor.isfinite().all() for tensor in tensors_in(result)):
                 raise WrongResult("the result", torch.inf, self.tolerance)
             for part, actual in self.case.sample(self.inputs, layer, result).items():
                 wanted = expected[part].double()
@@ -150,5 +143,5 @@ class Work:
         return max(errors)
 
     def _restore_inputs(self) -> None:
-        for used, fresh in zip(_tensors(self.inputs), _tensors(self.case.inputs(self.device)), strict=True):
+        for used, fresh in zip(tensors_in(self.inputs), tensors_in(self.case.inputs(self.device)), strict=True):
             used.copy_(fresh)

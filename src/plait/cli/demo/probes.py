@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import plait
 from plait import reference
 from plait.core.op import record_choices
+from plait.core.trees import tensors_in
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -28,10 +29,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
     return (a == b) | (a.isnan() & b.isnan())
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class Probe:
@@ -77,8 +74,8 @@ class CheckingProbe(Probe):
         result = super()._call(op, *arguments, **keywords)
         expected = getattr(reference, op)(*copies[0], **copies[1])
 
-        errors = [relative_error(*pair) for pair in zip(_tensors(result), _tensors(expected), strict=True)]
-        for old, new, wanted in zip(_tensors(before), _tensors(given), _tensors(copies), strict=True):
+        errors = [relative_error(*pair) for pair in zip(tensors_in(result), tensors_in(expected), strict=True)]
+        for old, new, wanted in zip(tensors_in(before), tensors_in(given), tensors_in(copies), strict=True):
             # Only what either side wrote counts, or the rest of a pool would dilute the error.
             written = ~(_same(old, new) & _same(old, wanted))
             if written.any():

@@ -33,13 +33,10 @@ def delta_rule(
     options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "normalize_qk": use_qk_l2norm_in_kernel}
     batch, tokens, heads, value_dim = v.shape
     state = None if initial_state is None else initial_state.mT
-    if state is None and output_final_state:
-        # The cache copies these strides, so later steps find the state in plait's own layout.
-        state = v.new_zeros(batch, heads, value_dim, k.shape[-1], dtype=torch.float32)
-    if state is None or not output_final_state:
+    if not output_final_state:
         return delta_prefill(q, k, v, g, beta, state, update_state=False, **options), None
-    if initial_state is not None:
-        state = state.clone()
+    # The cache copies a new state's strides, so later steps find it in plait's own layout.
+    state = v.new_zeros(batch, heads, value_dim, k.shape[-1], dtype=torch.float32) if state is None else state.clone()
     if tokens == 1:
         out = delta_decode(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state, normalize_qk=use_qk_l2norm_in_kernel)
         out = out[:, None]

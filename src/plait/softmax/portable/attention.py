@@ -9,12 +9,12 @@ from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall, MergeCall
+from plait.softmax.options import FAR
 from plait.softmax.portable import merge
 from plait.softmax.portable.flash import Lengths, Results, flash_kernel
 from plait.softmax.portable.pages import pages_of
 
 _MAX_DIM = 256
-_UNBOUNDED = 1 << 30  # further than any two positions lie apart, and safe to add to one in 32 bits
 _SPARE_SHARED_MEMORY = 2048  # for barriers and reductions
 _DECODE_ROWS = 32  # up to this many rows a request, on average, the cache's bytes matter more than the arithmetic
 
@@ -42,7 +42,7 @@ def _key_blocks(dim: int) -> tuple[int, int]:
 
 def _capacity(call: AttentionCall) -> int:
     """The most keys that a request can have."""
-    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), _UNBOUNDED)
+    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
 
 
 def choose_tiles(call: AttentionCall) -> Tiles:
@@ -88,10 +88,6 @@ def why_not(call: AttentionCall) -> str | None:
     return f"the head size {dim} is above the kernel's {_MAX_DIM}" if dim > _MAX_DIM else None
 
 
-def _side(bound: int | None) -> int:
-    return _UNBOUNDED if bound is None else max(-_UNBOUNDED, min(bound, _UNBOUNDED))
-
-
 def launch(call: AttentionCall) -> None:
     _, tokens, heads, dim = call.q.shape
     kv_heads, value_dim = call.v.shape[2:]
@@ -113,14 +109,14 @@ def launch(call: AttentionCall) -> None:
         Results(view(call.out), loose_view(call.lse), view(split_outs), loose_view(split_lses)),
         call.scale,
         call.softcap or None,
-        _side(call.left),
-        _side(call.right),
+        FAR if call.left is None else call.left,
+        FAR if call.right is None else call.right,
         count_requests(call.cu_seqlens_q, call.q),
         tokens,
         _capacity(call),
         call.k.shape[0],
         GROUP=group,
-        CHUNK=min(call.chunk, _UNBOUNDED),
+        CHUNK=call.chunk,
         POSITIVE_SCALE=call.scale > 0,
         D=dim,
         DV=value_dim,
