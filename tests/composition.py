@@ -1,5 +1,7 @@
 """The tests of how an op composes with PyTorch, for a family to inherit."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,6 +39,34 @@ def assert_same(actual, expected):
         assert same_bits(a.cpu(), b.cpu()), f"tensor {index} differs"
 
 
+def check_schema(step, arguments):
+    with OpCalls() as recorder:
+        step(**arguments)
+    ((op, flattened),) = recorder.calls
+    torch.library.opcheck(op, tuple(flattened), test_utils="test_schema")
+
+
+def check_graph_follows(step, tensors, others):
+    """A step captured on `tensors` acts on the values of `others` once they are copied in."""
+    expected = effects(step, copied(others))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = effects(step, tensors)
+    for name, x in others.items():
+        tensors[name].copy_(x)
+    graph.replay()
+    assert_same(captured, expected)
+
+
+@contextlib.contextmanager
+def waiting_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @pytest.mark.usefixtures("backend")
 class Composes:
     """A subclass has a `case` fixture: a function, its tensor arguments by name, and others of the same shapes."""
@@ -57,10 +87,7 @@ class Composes:
 
     def test_schema_declares_what_is_written(self, case):
         step, tensors, _ = case
-        with OpCalls() as recorder:
-            step(**tensors)
-        ((op, arguments),) = recorder.calls
-        torch.library.opcheck(op, tuple(arguments), test_utils="test_schema")
+        check_schema(step, tensors)
 
     def test_ignores_autocast(self, case):
         step, tensors, _ = case
@@ -71,15 +98,7 @@ class Composes:
     @pytest.mark.gpu
     @on_gpu_kernels
     def test_graph_replays_with_new_values(self, case):
-        step, tensors, others = case
-        expected = effects(step, copied(others))
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = effects(step, tensors)
-        for name, x in others.items():
-            tensors[name].copy_(x)
-        graph.replay()
-        assert_same(captured, expected)
+        check_graph_follows(*case)
 
     @pytest.mark.gpu
     @on_gpu_kernels
@@ -87,11 +106,8 @@ class Composes:
         monkeypatch.delenv("PLAIT_CHECK", raising=False)
         step, tensors, others = case
         step(**others)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with waiting_forbidden():
             step(**tensors)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
     @pytest.mark.gpu
     @on_gpu_kernels

@@ -8,7 +8,7 @@ import torch
 from plait.compat import fla, sglang
 from tests.compat.cases import inputs
 from tests.compat.test_sglang_decode import step as decode_step
-from tests.composition import assert_same, copied, effects, on_gpu_kernels
+from tests.composition import check_graph_follows, on_gpu_kernels
 from tests.delta.cases import pool
 from tests.softmax.cases import dense, packed
 from tests.support import boundaries, ints
@@ -60,11 +60,4 @@ CASES = [fla_case, prefill_case, replay_case, varlen_case, kvcache_case]
 def test_graph_replays_with_new_lengths_and_slots(case, backend):
     """Capture also fails on any read from the device."""
     (step, tensors), (_, others) = case([64, 64], [0, 1]), case([1, 127], [1, 0])
-    expected = effects(step, copied(others))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = effects(step, tensors)
-    for name, x in others.items():
-        tensors[name].copy_(x)
-    graph.replay()
-    assert_same(captured, expected)
+    check_graph_follows(step, tensors, others)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import plait
 from plait import reference
+from tests.composition import check_schema, waiting_forbidden
 from tests.delta import cases
 from tests.delta.cases import assert_unchanged, check, cloned, named_tensors
 from tests.support import assert_close, boundaries, ints
@@ -67,20 +67,9 @@ def test_runs_in_inference_mode_and_under_autocast(typical, backend):
     assert torch.equal(out, op(**plain))
 
 
-class Interceptor(TorchDispatchMode):
-    """Keeps the call of a plait op, and does not run it."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "plait":
-            return op(*args, **kwargs or {})
-        self.call = op, args
-
-
 def test_schema_declares_what_is_written(typical, backend):
     op, case = typical
-    with Interceptor() as interceptor:
-        op(**case)
-    torch.library.opcheck(*interceptor.call, test_utils="test_schema")
+    check_schema(op, case)
 
 
 def capture(op, case):
@@ -130,11 +119,8 @@ def test_decode_graph_replays_with_new_slots_and_cursors(on_triton):
 def test_never_waits_for_the_device(typical, on_triton):
     op, case = typical
     op(**cloned(case))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting_forbidden():
         op(**case)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu
