@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import plait
+from plait import reference
 from tests.delta import cases
 from tests.delta.cases import FINAL, SQUARE, check, decode_case, prefill_case, uniform, with_ring
-from tests.support import randn
+from tests.support import assert_close, randn
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -60,6 +61,28 @@ def test_repeated_keys(rule, beta, noise):
     case["g"].fill_(-1e-4)
     case["beta"].fill_(beta)
     check(plait.delta_prefill, case)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rule", FINAL)
+def test_nothing_is_written_beside_a_repeated_key(rule, dtype):
+    # No token ever corrects that part of a state. It must stay under 1e-2 while its square grows over a million tokens.
+    tokens = 128
+    case = prefill_case(rule, [tokens], has_state=[False], dtype=dtype)
+    case["k"] = case["k"][:1].expand_as(case["k"]).contiguous()
+    case["g"].zero_()
+    plait.delta_prefill(**case)
+    state, key = case["state"][1].double(), torch.nn.functional.normalize(case["k"][0, 0].double(), dim=0)
+    assert_close(state, (state @ key)[..., None] * key, 1e-2 * math.sqrt(tokens / 1e6))
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda", "kda bounded"])
+def test_similar_keys_under_uneven_decay(rule):
+    # Their updates nearly cancel. Half of the usual tolerance leaves room for the unluckiest head.
+    case = prefill_case(rule, [256], has_state=[False], heads=SQUARE)
+    case["k"] = case["k"][:1] + 0.01 * case["k"]
+    case["beta"].fill_(10 if "gate" in case else 1)
+    assert_close(plait.delta_prefill(**cases.cloned(case)), reference.delta_prefill(**case), 5e-3)
 
 
 @pytest.mark.parametrize("has_state", [False, True])

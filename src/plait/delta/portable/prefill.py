@@ -15,7 +15,7 @@ from plait.delta.portable.prepare import Prepared, prepare_kernel
 from plait.delta.portable.scan import States, scan_kernel
 
 _MAX_KEY_DIM = 256
-_STAGE_BYTES = 33 << 10  # of shared memory, for a chunk with up to 128 channels
+_STAGE_BYTES = 41 << 10  # of shared memory, for a chunk with up to 128 channels
 
 
 class Tiles(NamedTuple):
@@ -36,10 +36,8 @@ def choose_tiles(call: PrefillCall) -> Tiles:
     # One warp holds a whole chunk of 32, so `prepare` needs no barriers. That gains more than a longer chunk saves.
     widths = ceil_div(block_k, 128)
     rows = min(64 // widths, block_v)
-    programs = count_requests(call.cu_seqlens, call.v) * call.v.shape[2] * ceil_div(block_v, rows)
-    deepest = 4 if programs <= gpu.processors else 3  # with three stages, two programs share a processor
     snapshot = 0 if call.chunk_states is None else rows * block_k * call.chunk_states.element_size()
-    stages = min(deepest, (gpu.shared_memory - snapshot) // (widths * _STAGE_BYTES))
+    stages = min(4, (gpu.shared_memory - snapshot) // (widths * _STAGE_BYTES))
     return Tiles(32, 16, widths, 2, rows, 4, max(1, stages))
 
 
@@ -57,10 +55,10 @@ def why_not(call: PrefillCall) -> str | None:
 
 def _allocate(call: PrefillCall, tile_count: int, chunk: int, block_k: int) -> Prepared:
     tokens, per_channel = call.v.shape[:3], is_per_channel(call)
-    tiles = (tile_count, call.v.shape[2])
+    tiles, parts = (tile_count, call.v.shape[2]), 1 if call.q.dtype == torch.float32 else 2
     return Prepared(
         scores=view(call.q.new_empty(*tokens, chunk)),
-        writers=view(call.q.new_empty(*tokens, block_k)),
+        writers=view(call.q.new_empty(*tokens, parts * block_k)),
         q=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.q)),
         k=view(call.q.new_empty(*tokens, block_k) if per_channel else as_describable(call.k)),
         factors=view(call.q.new_empty(*tiles, 3, chunk, dtype=torch.float32)),

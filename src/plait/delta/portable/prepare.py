@@ -10,6 +10,9 @@ Folding T into both products here, in fp16 operands and fp32 sums, matters when 
 nearly cancel, and rounding them to bf16 one by one would cost over 1% of the output. Keys are always scaled to unit
 length, so fp16 holds them; without normalisation their lengths move into beta and P.
 
+The writers never pass through a single 16-bit number. Rounding turns a repeated key a little, no later token corrects
+what is written beside the key, and the error grows with the root of the length: to 4% in bf16 at 16,384 tokens.
+
 The scan also needs Q * exp(G) and K * exp(G). It gets each as rows and a factor per row; GDN's rows are the inputs.
 """
 
@@ -29,11 +32,33 @@ _G_SCALE = tl.constexpr(1024.0)  # lifts weak decays clear of fp16's subnormals;
 
 class Prepared(NamedTuple):
     scores: View | None  # [batch, tokens, heads, C]
-    writers: View | None  # [batch, tokens, heads, BK]
+    writers: View | None  # [batch, tokens, heads, parts * BK]: two 16-bit parts to be added, or one of fp32
     q: View | None  # KDA: decayed, [batch, tokens, heads, BK]. GDN: the input
     k: View | None
     factors: View | None  # [tiles, heads, 3, C]: for the rows of q, for those of k, and beta
     decay: View | None  # [tiles, heads, BK]
+
+
+@triton.jit
+def _parts(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Tensors of `dtype` that add up to x: x itself, or two of 16 bits."""
+    if x.dtype == dtype:
+        return (x,)
+    else:  # masking finds the first without a round trip through the slow converter
+        DROPPED: tl.constexpr = tl.float32.fp_mantissa_width - dtype.fp_mantissa_width
+        most = (x.to(tl.int32, bitcast=True) & -(1 << DROPPED)).to(tl.float32, bitcast=True)
+        return narrow(x - most, dtype), narrow(most, dtype)
+
+
+@triton.jit
+def _fine_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+    """total + a @ b. An fp32 operand beside a 16-bit one goes in as two parts."""
+    DTYPE: tl.constexpr = b.dtype if a.dtype == tl.float32 else a.dtype
+    lefts, rights = _parts(a, DTYPE), _parts(b, DTYPE)
+    for left in tl.static_range(len(lefts)):
+        for right in tl.static_range(len(rights)):
+            total = dot(lefts[left], rights[right], total)
+    return total
 
 
 @triton.jit
@@ -80,7 +105,6 @@ def _add_channel_products(
     query: tl.tensor,
     key: tl.tensor,
     g: tl.tensor,
-    dtype: tl.constexpr,
     SAFE: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
@@ -88,41 +112,35 @@ def _add_channel_products(
 
     A matmul needs exp(G_i - G_j) as exp(G_i - R) exp(R - G_j). Within blocks of SAFE tokens R is the block's middle,
     and the factors stay in range; entries above the diagonal may overflow: drop them. Further apart, R lies between
-    j and i, so both factors are at most 1.
+    j and i, so both factors are at most 1 and fp16 holds them.
+
+    T takes differences along j, and with similar keys little else than the rounding of k_j would be left of them. So
+    where the range needs bf16, k_j goes in as two parts.
     """
+    WIDE_RANGE: tl.constexpr = tl.float32 if g.dtype == tl.float32 else tl.bfloat16
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     up_to_i = tl.where(j <= i, 1.0, 0.0)
     from_middle = _exponent(up_to_i - tl.where(j < i // SAFE * SAFE + SAFE // 2, 1.0, 0.0), g)
-    rising, falling = tl.trans(narrow(key * tl.exp2(-from_middle), dtype)), tl.exp2(from_middle)
+    rising, falling = tl.trans(key * tl.exp2(-from_middle)), tl.exp2(from_middle)
     near = i // SAFE == j // SAFE
-    kk = tl.where(near, dot(narrow(key * falling, dtype), rising, kk), kk)
-    qk = tl.where(near, dot(narrow(query * falling, dtype), rising, qk), qk)
+    kk = tl.where(near, _fine_dot(narrow(key * falling, WIDE_RANGE), rising, kk), kk)
+    qk = tl.where(near, _fine_dot(narrow(query * falling, WIDE_RANGE), rising, qk), qk)
     for level in tl.static_range(3):
         if (SAFE << level) < C:
             middle = i // (2 * SAFE << level) * (2 * SAFE << level) + (SAFE << level)
             factor = tl.exp2(_exponent(tl.abs(up_to_i - tl.where(j < middle, 1.0, 0.0)), g))
-            faded = narrow(key * factor, dtype)
+            faded = narrow(key * factor, g.dtype)
             far = _across_halves(SAFE << level, C)
             kk = tl.where(far, dot(faded, tl.trans(faded), kk), kk)
-            qk = tl.where(far, dot(narrow(query * factor, dtype), tl.trans(faded), qk), qk)
+            qk = tl.where(far, dot(narrow(query * factor, g.dtype), tl.trans(faded), qk), qk)
     return kk, qk
 
 
 @triton.jit
-def _writers(inverse: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """inverse^T keys. An fp32 operand beside a 16-bit one goes in as two 16-bit parts.
-
-    Rounding a repeated key would turn it a little, and no later token corrects what is written beside the key.
-    """
-    left = tl.trans(inverse)
-    if left.dtype == keys.dtype:
-        return dot(left, keys, None)
-    elif left.dtype == tl.float32:
-        most = narrow(left, keys.dtype)
-        return dot(most, keys, dot(narrow(left - widen(most), keys.dtype), keys, None))
-    else:
-        most = narrow(keys, left.dtype)
-        return dot(left, most, dot(left, narrow(keys - widen(most), left.dtype), None))
+def _store_parts(pointers: tl.tensor, spacing: tl.constexpr, x: tl.tensor, mask: tl.tensor) -> None:
+    parts = _parts(x, pointers.dtype.element_ty)
+    for part in tl.static_range(len(parts)):
+        tl.store(pointers + part * spacing, parts[part], mask)
 
 
 @kernel
@@ -146,9 +164,7 @@ def prepare_kernel(
     BK: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    EXACT: tl.constexpr = q.base.dtype.element_ty == tl.float32
-    PRECISE: tl.constexpr = tl.float32 if EXACT else tl.float16
-    WIDE_RANGE: tl.constexpr = tl.float32 if EXACT else tl.bfloat16
+    PRECISE: tl.constexpr = tl.float32 if q.base.dtype.element_ty == tl.float32 else tl.float16
     tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     key_head, channels = head // GROUP, tl.arange(0, BK)[None, :]
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
@@ -184,7 +200,7 @@ def prepare_kernel(
             some_k = load(k, (row, rows, key_head, some), in_rows & inside) * k_unit[:, None]
             some_g = bounded(log_decay(gates, some_g, head, some, inside))
             some_g = narrow(tl.where(in_rows, some_g * _G_SCALE, 0.0), PRECISE)
-            kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, WIDE_RANGE, SAFE, C)
+            kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, SAFE, C)
 
             so_far = tl.exp2(_exponent(tl.where(j <= i, 1.0, 0.0), some_g))
             store(prepared.q, (row, rows, head, some), some_q * so_far, in_rows)
@@ -214,15 +230,15 @@ def prepare_kernel(
         for first in range(0, BK, SLICE):
             some = first + tl.arange(0, SLICE)[None, :]
             inside = some < K if K < BK else tl.full([1, SLICE], 1, tl.int1)
-            cells = (row, rows, head, some)
-            some_g = tl.load(at(prepared.writers, cells).to(tl.pointer_type(PRECISE)), in_rows, other=0)
+            cells = at(prepared.writers, (row, rows, head, some))
+            some_g = tl.load(cells.to(tl.pointer_type(PRECISE)), in_rows, other=0)
             some_k = load(k, (row, rows, key_head, some), in_rows & inside) * k_unit[:, None]
             some_k *= tl.exp2(_exponent(tl.where(j > i, 1.0, 0.0), some_g))
-            store(prepared.writers, cells, _writers(inverse, some_k), in_rows)
+            _store_parts(cells, BK, _fine_dot(tl.trans(inverse), some_k, None), in_rows)
     else:
         fading = (k_unit * exp(total - summed))[:, None]
         if key.dtype == tl.bfloat16:  # the cheaper way, but fp16 lacks the range for it
-            writers = _writers(widen(inverse) * fading, key)
+            writers = _fine_dot(tl.trans(widen(inverse) * fading), key, None)
         else:
-            writers = _writers(inverse, widen(key) * fading)
-        store(prepared.writers, (row, rows, head, channels), writers, in_rows)
+            writers = _fine_dot(tl.trans(inverse), widen(key) * fading, None)
+        _store_parts(at(prepared.writers, (row, rows, head, channels)), BK, writers, in_rows)

@@ -10,7 +10,9 @@ products lie on the chain from one chunk to the next, and no state goes to memor
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from plait.core.portable.descriptors import rows_of
 from plait.core.portable.launch import follow_previous_kernel, kernel
@@ -33,6 +35,32 @@ class States(NamedTuple):
     snapshot_chunk: View | None
     update: tl.constexpr
     compute_padding: tl.constexpr
+
+
+@triton.jit
+def _writers_of(
+    x: View, first: tl.tuple, length: tl.tensor, PARTS: tl.constexpr, C: tl.constexpr, BK: tl.constexpr
+) -> tl.tensor_descriptor | tl.tuple:
+    if cuda_capability_geq(9, 0):
+        return tl.make_tensor_descriptor(
+            at(x, first), [PARTS, tl.maximum(length, 1), BK], [BK, x.strides[1], 1], [PARTS, C, BK]
+        )
+    else:  # without a copy engine, Triton does not prefetch a tile that is reshaped
+        return at(x, first), x.strides[1], length
+
+
+@triton.jit
+def _load_writers(
+    source: tl.tensor_descriptor | tl.tuple, offset: tl.tensor, PARTS: tl.constexpr, C: tl.constexpr, BK: tl.constexpr
+) -> tl.tensor:
+    """A chunk's writers with one part below the other, so that a single product adds them."""
+    if cuda_capability_geq(9, 0):
+        return source.load([0, offset, 0]).reshape(PARTS * C, BK)
+    else:
+        base, stride, length = source
+        rows = tl.arange(0, PARTS * C)[:, None]
+        token, columns = offset + rows % C, rows // C * BK + tl.arange(0, BK)[None, :]
+        return tl.load(base + token.to(tl.int64) * stride + columns, token < length, other=0)
 
 
 @kernel
@@ -58,6 +86,7 @@ def scan_kernel(
 ) -> None:
     TILES: tl.constexpr = (V + BV - 1) // BV
     DTYPE: tl.constexpr = v.base.dtype.element_ty
+    PARTS: tl.constexpr = 32 // DTYPE.primitive_bitwidth
     head, first_value = tl.program_id(0) // TILES % HEADS, tl.program_id(0) % TILES * BV
     values, channels = first_value + tl.arange(0, BV), tl.arange(0, BK)[None, :]
     in_v = values < V if V % BV else tl.full([BV], 1, tl.int1)
@@ -92,7 +121,7 @@ def scan_kernel(
     own_head, key_head = (row, start, head), (row, start, head // GROUP)
     queries, keys = rows_of(prepared.q, key_head, length, K, C, BK), rows_of(prepared.k, key_head, length, K, C, BK)
     all_scores = rows_of(prepared.scores, own_head, length, C, C, C)
-    all_writers = rows_of(prepared.writers, own_head, length, BK, C, BK)
+    all_writers = _writers_of(prepared.writers, own_head, length, PARTS, C, BK)
     all_values, outputs = rows_of(v, own_head, length, V, C, BV), rows_of(out, own_head, length, V, C, BV)
     if states.every_chunk is not None:
         history = tl.make_tensor_descriptor(
@@ -104,7 +133,7 @@ def scan_kernel(
     for chunk in tl.range(0, tl.cdiv(length, C), num_stages=STAGES):
         offset = chunk * C
         key, query, value = keys.load([offset, 0]), queries.load([offset, 0]), all_values.load([offset, first_value])
-        scores, writers = all_scores.load([offset, 0]), all_writers.load([offset, 0])
+        scores, writers = all_scores.load([offset, 0]), _load_writers(all_writers, offset, PARTS, C, BK)
         q_factor = load(prepared.factors, (tile + chunk, head, 0, steps), None)
         k_factor = load(prepared.factors, (tile + chunk, head, 1, steps), None)
         beta = load(prepared.factors, (tile + chunk, head, 2, steps), None)
@@ -120,7 +149,8 @@ def scan_kernel(
         recalled, answer = dot(operand, tl.trans(key), None), dot(operand, tl.trans(query), None)
         residual = narrow((widen(tl.trans(value)) - recalled * k_factor[None, :]) * beta[None, :], DTYPE)
         answer = dot(residual, tl.trans(scores), answer * q_factor[None, :])
-        state = dot(residual, writers, state * decay[None, :])
+        for_each_part = tl.broadcast_to(residual[:, None, :], [BV, PARTS, C]).reshape(BV, PARTS * C)
+        state = dot(for_each_part, writers, state * decay[None, :])
         outputs.store([offset, first_value], tl.trans(narrow(answer, DTYPE)))
 
     if states.snapshots is not None:
