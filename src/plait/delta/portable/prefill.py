@@ -37,7 +37,7 @@ def choose_tiles(call: PrefillCall) -> Tiles:
     widths = ceil_div(block_k, 128)
     rows = min(64 // widths, block_v)
     snapshot = 0 if call.chunk_states is None else rows * block_k * call.chunk_states.element_size()
-    stages = min(4, (gpu.shared_memory - snapshot) // (widths * _STAGE_BYTES))
+    stages = min(3, (gpu.shared_memory - snapshot) // (widths * _STAGE_BYTES))
     return Tiles(32, 16, widths, 2, rows, 4, max(1, stages))
 
 
