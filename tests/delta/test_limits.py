@@ -122,15 +122,14 @@ def test_norm_of_more_than_2_to_the_31_values(full):
         assert_close(out[rows], reference.gated_norm(x[rows], x[rows], weight))
 
 
-@pytest.mark.parametrize("beta", [0.99, 0.5, None], ids=lambda beta: f"beta {beta or 'random'}")
+@pytest.mark.parametrize("beta_range", [(0.99, 0.99), (0.5, 0.5), (0, 1), (0, 2)], ids=str)
 @pytest.mark.parametrize("decay", [0, -1e-5, -1e-4])
 @pytest.mark.parametrize("rule", cases.FINAL)
-def test_one_key_16384_times(rule, decay, beta, full):
+def test_one_key_16384_times(rule, decay, beta_range, full):
     case = cases.prefill_case(rule, [16_384 if full else 256], has_state=[False], heads=cases.SQUARE)
     case["k"] = case["k"][:1].expand_as(case["k"]).contiguous()
     case["g"].fill_(decay)
-    if beta is not None:
-        case["beta"].fill_(beta)
+    case["beta"].uniform_(*beta_range)
     expected = cases.map_tensors(lambda x: x.cpu().clone(), case)  # tiny steps are faster on the CPU
     want, out = reference.delta_prefill(**expected), plait.delta_prefill(**case)
     assert_close(out, want)
