@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from plait.hosts.transformers.refusals import advice, refuse
+from plait.hosts.transformers.refusals import advice, refuse, refuse_custom_mask
 
 PAGE_SIZE = 16
 
@@ -125,7 +125,7 @@ def plan_mask(
     if attention_mask is None:
         return pattern
     if attention_mask.dim() != 2:
-        refuse("a custom attention mask", "pass a [batch, tokens] padding mask")
+        refuse_custom_mask()
     real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     real = real[:, kv_offset : kv_offset + kv_length]
     unpadded, left_padded = torch.stack([real.all(), (real[:, 1:] >= real[:, :-1]).all()]).tolist()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 PASS_BOUNDARIES = "pass cu_seq_lens_q and cu_seq_lens_k"
+_CACHE_NAMES = ("past_key_values", "cache")  # renamed in later versions
 
 # Keywords that change a layer's result. The rest (position_ids, use_cache...) only pass through on their way elsewhere.
 _KEYWORDS = {
@@ -20,6 +21,10 @@ def advice(what: str, fix: str = "") -> str:
 
 def refuse(what: str, fix: str = "") -> NoReturn:
     raise NotImplementedError(advice(what, fix))
+
+
+def refuse_custom_mask() -> NoReturn:
+    refuse("a custom attention mask", "pass a [batch, tokens] padding mask")
 
 
 def refuse_keywords(keywords: Mapping[str, Any]) -> None:
@@ -40,8 +45,6 @@ def refuse_model_call(model: Any, arguments: tuple[Any, ...], keywords: Mapping[
     use_cache = (
         getattr(model.config, "use_cache", False) if keywords.get("use_cache") is None else keywords["use_cache"]
     )
-    has_cache = any(
-        keywords.get(name) is not None for name in ("past_key_values", "cache")
-    )  # renamed in later versions
+    has_cache = any(keywords.get(name) is not None for name in _CACHE_NAMES)
     if use_cache or has_cache:  # a cache has one history for the whole row
         refuse("a packed batch with a cache", "pass use_cache=False and no past_key_values")

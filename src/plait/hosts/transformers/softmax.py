@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from plait import attention, paged_attention
 from plait.hosts.transformers.masks import PAGE_SIZE, Mask, Runs
-from plait.hosts.transformers.refusals import PASS_BOUNDARIES, refuse, refuse_keywords
+from plait.hosts.transformers.refusals import PASS_BOUNDARIES, refuse, refuse_custom_mask, refuse_keywords
 
 
 def _attend_in_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, left: int | None, **options: Any) -> Tensor:
@@ -49,7 +49,7 @@ def attend(
         reach = None if sliding_window is None else sliding_window - 1
         mask = Mask(reach, 0 if causal else reach)
     if not isinstance(mask, Mask):
-        refuse("a custom attention mask", "pass a [batch, tokens] padding mask")
+        refuse_custom_mask()
     if cu_seq_lens_q is None and mask.packed:
         refuse("a packed batch with only position_ids that restart", PASS_BOUNDARIES)
     if cu_seq_lens_q is not None and attention_mask is None:  # the boundaries count the text's tokens, not this layer's
