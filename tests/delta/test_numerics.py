@@ -63,7 +63,7 @@ def test_repeated_keys(rule, beta, noise):
     check(plait.delta_prefill, case)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("rule", FINAL)
 def test_nothing_is_written_beside_a_repeated_key(rule, dtype):
     # No token ever corrects that part of a state. It must stay under 1e-2 while its square grows over a million tokens.
