@@ -1,6 +1,6 @@
 """Inference kernels for hybrid LLMs: softmax attention, the gated delta rule and attention residuals."""
 
-from plait.core.backend import use_backend
+from plait.core.backend import batch_invariant, use_backend
 from plait.core.errors import BackendError, FallbackWarning, InputError
 from plait.delta.conv import causal_conv
 from plait.delta.norm import gated_norm
@@ -19,6 +19,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attn_residual",
+    "batch_invariant",
     "causal_conv",
     "delta_decode",
     "delta_prefill",

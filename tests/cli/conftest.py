@@ -38,4 +38,4 @@ def run(capsys, monkeypatch):
 
 @pytest.fixture
 def native_ops():
-    return [name for name in plait.__all__ if name.islower() and name != "use_backend"]
+    return [name for name in plait.__all__ if name.islower() and name not in ("use_backend", "batch_invariant")]

@@ -1,6 +1,7 @@
-"""Which backends exist, which one the user asked for, and whether Triton works on a device."""
+"""Which backends exist, what the user asked of them, and whether they work on a device."""
 
 import functools
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from plait.core.errors import BackendError
 BACKENDS = ("hopper", "triton", "torch")  # in order of preference
 
 _forced: ContextVar[str | None] = ContextVar("plait_backend", default=None)
+_invariant: ContextVar[bool | None] = ContextVar("plait_batch_invariant", default=None)
 
 
 def _known(name: str, source: str) -> str:
@@ -36,6 +38,24 @@ def forced_backend() -> str | None:
     return _known(name, "PLAIT_BACKEND") if name else None
 
 
+@contextmanager
+def batch_invariant(enabled: bool = True) -> Iterator[None]:
+    """Makes a request's bits on a GPU independent of its batch, in this thread, whatever PLAIT_BATCH_INVARIANT says.
+
+    A CUDA graph keeps the mode that it was captured in.
+    """
+    token = _invariant.set(bool(enabled))
+    try:
+        yield
+    finally:
+        _invariant.reset(token)
+
+
+def is_batch_invariant() -> bool:
+    enabled = _invariant.get()
+    return os.environ.get("PLAIT_BATCH_INVARIANT", "") not in ("", "0") if enabled is None else enabled
+
+
 @functools.cache
 def why_not_triton(device: torch.device) -> str | None:
     """The reason that no Triton kernel can run on `device`, if there is one."""
@@ -44,3 +64,23 @@ def why_not_triton(device: torch.device) -> str | None:
     except ImportError as error:
         return f"Triton does not import ({error}); GPU builds of PyTorch for Linux include it"
     return probe(device)
+
+
+@functools.cache
+def why_not_hopper(device: torch.device) -> str | None:
+    """The reason that no Gluon kernel can run on `device`, if there is one."""
+    if device.type != "cuda":
+        return f"the tensors are on {device}, not on a Hopper GPU"
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) != (9, 0):
+        return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (compute capability 9.0)"
+    if reason := why_not_triton(device):
+        return reason
+    from plait.core.portable.launch import INTERPRETED
+
+    if INTERPRETED:
+        return "Triton's interpreter cannot run Gluon; unset TRITON_INTERPRET"
+    try:
+        importlib.import_module("triton.experimental.gluon.language.nvidia.hopper")
+    except ImportError as error:
+        return f"Gluon does not import ({error}); Triton 3.6 and later include it"
+    return None

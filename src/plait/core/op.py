@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from plait.core.backend import BACKENDS, forced_backend, why_not_triton
+from plait.core.backend import BACKENDS, forced_backend, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
 
@@ -62,7 +62,8 @@ class Op(Generic[Call]):
 
     `writes` names the fields that it mutates, less those that a call lists as `unwritten`. `in_place` lists the
     (written, read) pairs that may be one tensor. `check_values` raises on bad indices. `portable` names the module of
-    the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`.
+    the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`. `hopper` names
+    that of the Gluon kernel, which has both.
     """
 
     def __init__(
@@ -73,11 +74,13 @@ class Op(Generic[Call]):
         writes: tuple[str, ...],
         eager: Callable[[Call], None],
         portable: str,
+        hopper: str | None = None,
         check_values: Callable[[Call], object] | None = None,
         in_place: tuple[tuple[str, str], ...] = (),
     ) -> None:
         self.name, self._call, self._writes, self._in_place = name, call, writes, in_place
         self._eager, self._portable_name, self._check_values = eager, portable, check_values
+        self._hopper_name = hopper
 
         def prototype() -> None: ...
 
@@ -94,6 +97,14 @@ class Op(Generic[Call]):
     def _portable(self) -> ModuleType:
         return importlib.import_module(self._portable_name)
 
+    @functools.cached_property
+    def _hopper(self) -> ModuleType | str:
+        """The module, or the reason that it does not load."""
+        try:
+            return importlib.import_module(str(self._hopper_name))
+        except Exception as error:  # Gluon is experimental: any release may rename or drop what the module uses
+            return f"the kernel does not fit this Triton's Gluon ({type(error).__name__}: {error})"
+
     def _run(self, *arguments: Any) -> None:
         call, device = self._call._make(arguments), arguments[0].device
         written = self._check_memory(call)
@@ -105,7 +116,7 @@ class Op(Generic[Call]):
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 self._eager(call)
         else:
-            self._portable.launch(call)
+            cast(ModuleType, self._hopper if backend == "hopper" else self._portable).launch(call)
             torch.autograd.graph.increment_version(written)
 
     def _check_memory(self, call: Call) -> list[Tensor]:
@@ -125,9 +136,16 @@ class Op(Generic[Call]):
                     fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
         return [tensors[name] for name in written]
 
+    def _why_not_hopper(self, call: Call, device: torch.device) -> str | None:
+        if self._hopper_name is None:
+            return "this op has no Hopper kernel"
+        if reason := why_not_hopper(device):
+            return reason
+        return self._hopper if isinstance(self._hopper, str) else self._hopper.why_not(call)
+
     def _why_not(self, backend: str, call: Call, device: torch.device) -> str | None:
         if backend == "hopper":
-            return "this op has no Hopper kernel"
+            return self._why_not_hopper(call, device)
         if backend == "triton":
             if device.type != "cuda" and forced_backend() is None:  # spares importing Triton, and its slow interpreter
                 return f"the tensors are on {device}, not on a GPU"
@@ -141,7 +159,8 @@ class Op(Generic[Call]):
             if reason is None:
                 break
             if forced:
-                raise BackendError(f"{self.name}: the {forced} backend was asked for, but {reason}")
+                hint = "; unless a backend is forced, each call gets the best that fits" if forced == "hopper" else ""
+                raise BackendError(f"{self.name}: the {forced} backend was asked for, but {reason}{hint}")
             passed_over[backend] = reason
         if "triton" in passed_over and device.type == "cuda":
             _warn_once(f"{self.name} runs on the slow torch backend: {passed_over['triton']}")

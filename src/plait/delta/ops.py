@@ -17,6 +17,7 @@ _PREFILL = Op(
     check_values=values.check_prefill,
     eager=prefill.launch,
     portable="plait.delta.portable.prefill",
+    hopper="plait.delta.hopper.prefill",
 )
 _DECODE = Op(
     "delta_decode",
