@@ -9,6 +9,7 @@ from plait.bench.families import AttentionCase, DecodeCase, PagedDecodeCase, Pre
 SMALL = [
     PrefillCase("gdn", 4, 8, (150, 7, 64), dim=32),
     PrefillCase("kda", 4, 4, (150, 7, 64), dim=32),
+    PrefillCase("kda", 4, 4, (150, 1, 1), dim=32, gate="unbounded strong"),
     DecodeCase("gdn", 2, 4, 5, torch.float32, dim=32),
     DecodeCase("kda", 2, 2, 5, torch.bfloat16, dim=32),
     DecodeCase("kda", 2, 2, 5, torch.float32, ring=16, dim=32),

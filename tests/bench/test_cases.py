@@ -2,13 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import softplus
 
 import plait
 from plait.bench import FAMILIES, WrongResult, cases
 from plait.bench.card import KNOWN_CARDS
-from plait.bench.families import CASES, AttentionCase, DecodeCase, PagedDecodeCase, PrefillCase
+from plait.bench.families import BASELINES, CASES, AttentionCase, DecodeCase, PagedDecodeCase, PrefillCase
 from plait.bench.recorded import recorded_times
 from plait.bench.results import Row
+from plait.reference import delta as reference
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("torch_backend")
@@ -67,6 +69,33 @@ def test_prefill_is_held_to_the_reference_and_not_only_to_the_torch_backend(monk
         PrefillCase("kda", 1, 1, (20,), dim=32).build(device=DEVICE).check()
 
 
+@pytest.mark.parametrize(
+    ("rule", "gate"), [("gdn", "bounded"), ("kda", "bounded"), ("kda", "unbounded"), ("kda", "unbounded strong")]
+)
+def test_expected_values_joined_from_pieces_match_the_reference(monkeypatch, rule, gate):
+    monkeypatch.setattr("plait.bench.families.prefill.PIECE_TOKENS", 70)
+    case = PrefillCase(rule, 2 if rule == "gdn" else 4, 4, (215, 1, 140), dim=32, gate=gate)
+    x = case.inputs(DEVICE)
+    expected = case.expected(x, 0)
+    out = reference.delta_prefill(*x[:6], cu_seqlens=x.cu_seqlens, **x.options())
+    for part, right in case.sample(x, 0, (out, x.state)).items():
+        assert (expected[part] - right).norm() < 1e-5 * right.norm(), part
+
+
+def test_the_unbounded_gate_has_the_inputs_of_the_bounded_one():
+    bounded, unbounded = (PrefillCase("kda", 2, 2, (9,), gate=gate).inputs(DEVICE) for gate in ("bounded", "unbounded"))
+    assert all(map(torch.equal, (*bounded[:-1], *bounded.gate[:2]), (*unbounded[:-1], *unbounded.gate[:2])))
+    assert (bounded.gate.lower_bound, unbounded.gate.lower_bound) == (-5, None)
+
+
+def test_strong_decay_nears_20_in_every_head_beside_weak_decay():
+    x = PrefillCase("kda", 8, 8, (64,), gate="unbounded strong").inputs(DEVICE)
+    decay = x.gate.A_log.exp()[:, None] * softplus(x.g[0] + x.gate.dt_bias.view(8, -1))
+    assert decay.max() < 20.01
+    assert (decay.mean(0) > 17).sum(-1).tolist() == [16] * 8
+    assert decay.mean(0).amin(-1).max() < 0.1
+
+
 def test_a_run_steps_every_layers_own_pool():
     work = DecodeCase("gdn", 1, 1, 2, torch.float32, dim=32).build(device=DEVICE)
     before = [pool.clone() for pool in work.inputs.pools]
@@ -85,8 +114,8 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "floors"),
     [
-        ("gdn-prefill", [54, 54, 55, 108, 54, 4]),
-        ("kda-prefill", [79, 84, 86, 238, 59, 6]),
+        ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867]),
+        ("kda-prefill", [79, 84, 86, 238, 59, 6, 329, 141, 157, 1252, 79, 86, 79, 86]),
         ("decode", [1.5, 7.8, 62.6, 250, 31.3, 125] * 2),
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
         ("paged-decode", [16, 125]),
@@ -101,11 +130,24 @@ def test_replay_moves_81_kib_for_each_fp32_head():
     assert cases("replay")[0].nbytes / 32 / 1024 == pytest.approx(81, abs=0.5)
 
 
-def test_every_case_has_its_own_name_and_a_recorded_peer():
+def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [6, 6, 12, 6, 9, 12, 2]
-    for case in CASES:
-        assert recorded_times("NVIDIA H200", Row(case.family, case.name, case.nbytes, case.flops, 0))
+    assert [len(cases(family)) for family in FAMILIES] == [10, 14, 12, 6, 9, 12, 2]
+    assert set(BASELINES.values()) <= set(CASES)
+
+
+def test_recorded_peers_are_found_by_the_names_of_their_cases():
+    def recorded(case):
+        return recorded_times("NVIDIA H200", Row(case.family, case.name, case.nbytes, case.flops, 0))
+
+    assert [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES] == [6, 6, 12, 6, 9, 12, 2]
+
+
+def test_the_ragged_cases_have_the_lengths_in_their_names():
+    for family in ("gdn-prefill", "kda-prefill"):
+        short, skewed = (case.lengths for case in cases(family) if "ragged" in case.name)
+        assert (len(short), min(short), max(short)) == (256, 1, 64)
+        assert sorted(skewed) == [1] * 63 + [8192]
 
 
 def test_an_unknown_family_is_named():

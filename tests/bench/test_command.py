@@ -48,6 +48,18 @@ def test_families_and_match_choose_the_cases(small_run, timed):
     assert [(work.case.family, work.case.rule) for work in timed] == [("decode", "kda"), ("replay", "kda")]
 
 
+def test_each_match_adds_its_cases(small_run, timed):
+    assert run("kda-prefill residual --match strong --match nvb --peers none").exit_code == 0
+    assert [work.case.name for work in timed] == ["4 mixed unbounded strong", "T5 nvb4"]
+
+
+def test_a_peer_can_run_alone_and_be_merged_later(small_run, timed):
+    assert run("paged-decode --peers fa2 --peers-only --json peer.json").exit_code == 0
+    assert len(timed) == 1
+    assert run("paged-decode --peers none --json own.json").exit_code == 0
+    assert "1.00x" in run("--show own.json peer.json --summary").stdout
+
+
 def test_a_wrong_result_makes_the_exit_non_zero(small_run, monkeypatch):
     monkeypatch.setattr(plait, "attn_residual", lambda prefix, *rest, **options: prefix)
     result = run("residual paged-decode --peers none")
@@ -70,6 +82,8 @@ def test_a_path_that_cannot_be_written_stops_the_run_before_it_starts(small_run,
         ("gdn", "no family 'gdn': use one of gdn-prefill"),
         ("--peers sglang,flash", "no peer 'flash'"),
         ("decode --match B7", "has 'B7' in its name"),
+        ("decode --match B8 --match B7", "has 'B7' in its name"),
+        ("decode --peers fa2 --peers-only", "leaves nothing to time"),
         ("--plot a.txt", "must end in .png"),
         ("--show", "needs a file"),
         ("--show absent.json", "cannot read absent.json"),

@@ -21,16 +21,53 @@ def results_of(card, family, *times):
     return results
 
 
-def cells(results, first):
+def cells(results, first, summary=False):
     """The other cells of each table row that opens with `first`."""
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown(results).splitlines()]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown(results, summary).splitlines()]
     return [row[1:] for row in rows if row[:1] == [first]]
 
 
 def test_a_row_has_time_rate_floor_error_and_ratio(card):
     results = results_of(card, "residual", *[{}] * 6, {"plait": 352.3, "sglang": 1000, "fla": 176.2})
     # 3 rows of 4096 x 7168 in bf16 are 176.2 MB.
-    assert cells(results, "T4096 nvb1") == [["352", "0.50 TB/s", "176", "50%", "2.0e-03", "1000", "176", "0.50x"]]
+    assert cells(results, "T4096 nvb1")[0] == ["352", "0.50 TB/s", "176", "50%", "2.0e-03", "1000", "176", "0.50x"]
+
+
+def test_every_contenders_error_is_shown_even_if_it_was_refused(card):
+    results, case = results_of(card, "kda-prefill", {"plait": 9}), cases("kda-prefill")[0]
+    results.add(case, "sglang", Measurement("ok", 9, 4e-3))
+    results.add(case, "helion", Measurement("wrong", error=0.3))
+    results.add(case, "fla", Measurement("failed"))
+    assert cells(results, "Relative error") == [["plait", "SGLang", "Helion", "FLA"]]
+    assert cells(results, case.name)[1] == ["2.0e-03", "4.0e-03", "3.0e-01", "-"]
+
+
+def test_long_and_unbounded_cases_are_compared_with_their_baselines(card):
+    times = {"32 1x16384": 800, "32 1x131072": 6720, "32 1x8192": 400, "32 1x8192 unbounded": 480}
+    times["32 8x1024 unbounded"] = 1  # without its baseline
+    results = Results(card, {})
+    for case in cases("kda-prefill"):
+        if case.name in times:
+            results.add(case, "plait", Measurement("ok", times[case.name]))
+    assert cells(results, "32 1x131072")[1] == ["51.3", "32 1x16384", "48.8", "+5%"]
+    assert cells(results, "32 1x8192 unbounded")[1] == ["58.6", "32 1x8192", "48.8", "+20%"]
+    assert len(cells(results, "32 8x1024 unbounded")) == 1
+
+
+def test_scratch_is_shown_against_the_size_of_q_k_and_v(card):
+    results = Results(card, {})
+    results.add(cases("gdn-prefill")[0], "plait", Measurement("ok", 9, scratch_bytes=96 << 20))
+    assert cells(results, "16/32 1x8192")[1] == ["96.0", "75%"]
+
+
+def test_the_summary_stars_recorded_peers_that_add_a_case():
+    results = results_of(H200, "gdn-prefill", {"plait": 269, "sglang": 807})
+    header = ["plait", "SGLang", r"FLA\*", r"FlashQLA\*", r"FlashInfer\*", "Floor"]
+    assert cells(results, "Case", summary=True) == [header]
+    assert cells(results, "16/32 1x8192", summary=True)[0] == ["269", "807", "538", "351", "267", "54.2"]
+    assert cells(results, "**plait against it**", summary=True) == [["", "3.00x", "2.00x", "1.30x", "0.99x", ""]]
+    results.add(cases("gdn-prefill")[1], "plait", Measurement("ok", 200))
+    assert r"SGLang\*" in cells(results, "Case", summary=True)[0]
 
 
 def test_geometric_means_cover_the_cases_that_both_sides_have(card):

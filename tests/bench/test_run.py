@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import plait
 from plait.bench import time_graph
 from plait.bench.card import measure_card
 from plait.bench.compile_time import Model, serve, time_compile
-from plait.bench.families import AttentionCase, ResidualCase
+from plait.bench.families import AttentionCase, PrefillCase, ResidualCase
 from plait.bench.peers import PEERS, Peer
 from plait.bench.results import load
 from plait.bench.runner import measure, plan, run_jobs
@@ -71,11 +72,19 @@ def test_jobs_go_on_after_a_spoiled_process_and_a_crash(uncapturable, monkeypatc
 
 def test_peers_get_only_the_cases_that_they_have_kernels_for(small_cases):
     jobs = plan(small_cases, ["helion", "fa2"])
-    assert [name for _, name in jobs] == ["plait"] * len(small_cases) + ["helion"] * 3 + ["fa2"] * 2
+    assert [name for _, name in jobs] == ["plait"] * len(small_cases) + ["helion"] * 4 + ["fa2"] * 2
 
 
 def test_every_adapter_exists():
     assert all(callable(peer.adapter(family)) for peer in PEERS.values() for family in peer.adapters)
+
+
+@pytest.mark.parametrize(("gate", "bound", "safe"), [("bounded", -5, True), ("unbounded", None, False)])
+def test_fla_is_promised_a_safe_gate_only_with_a_bound(monkeypatch, gate, bound, safe):
+    ops = SimpleNamespace(chunk_kda=lambda *tensors, **keywords: keywords)
+    monkeypatch.setattr("plait.bench.peers.fla._ops", lambda name: ops)
+    keywords = PrefillCase("kda", 1, 1, (4,), dim=32, gate=gate).build("fla", DEVICE).step(0)
+    assert (keywords["lower_bound"], keywords["safe_gate"]) == (bound, safe)
 
 
 def test_missing_and_failing_peers_are_reported_and_the_run_goes_on(timed, card, monkeypatch, tmp_path):
@@ -144,6 +153,19 @@ def test_the_graph_that_is_timed_does_the_work():
     count = torch.zeros(1, device=DEVICE)
     time_graph(lambda: count.add_(1))
     assert count.item() == 2 + 15
+
+
+@pytest.mark.gpu
+def test_scratch_is_what_a_step_frees_before_it_returns(timed, monkeypatch):
+    right = plait.delta_prefill
+
+    def wasteful(*tensors, **options):
+        out = right(*tensors, **options)
+        torch.empty(1 << 26, dtype=torch.uint8, device=DEVICE)
+        return out
+
+    monkeypatch.setattr(plait, "delta_prefill", wasteful)
+    assert measure(PrefillCase("gdn", 1, 1, (20,), dim=32), "plait", DEVICE).scratch_bytes == 1 << 26
 
 
 @pytest.mark.gpu

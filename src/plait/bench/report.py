@@ -3,12 +3,25 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
+from plait.bench.families import BASELINES
 from plait.bench.peers import PLAIT
 from plait.bench.recorded import recorded_times, recorded_versions
 from plait.bench.results import Measurement, Results, Row
 
 Times = dict[str, float]  # microseconds by peer, on one case
 PORTABLE_PREFILL_PEERS = ("sglang", "fla")
+_TITLES = {
+    "sglang": "SGLang",
+    "helion": "Helion",
+    "fla": "FLA",
+    "fla-gluon": "FLA Gluon",
+    "flashinfer": "FlashInfer",
+    "flashqla": "FlashQLA",
+    "flashkda": "FlashKDA",
+    "cudnn": "cuDNN",
+    "fa2": "FA2",
+    "fa4": "FA4",
+}
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -26,6 +39,10 @@ def describe(result: Measurement | None) -> str:
     if result is None or result.us is None:
         return result.status if result else "-"
     return _time(result.us) + ("" if result.graph else " (eager)")
+
+
+def _error(result: Measurement | None) -> str:
+    return "-" if result is None or result.error is None else f"{result.error:.1e}"
 
 
 def _rate(row: Row, us: float) -> str:
@@ -80,7 +97,7 @@ def _measured(rows: Sequence[Row]) -> Iterator[str]:
                 _rate(row, us) if us else "-",
                 _time(row.floor_us),
                 f"{row.floor_us / us:.0%}" if us else "-",
-                f"{own.error:.1e}" if own and own.error is not None else "-",
+                _error(own),
                 *(describe(row.contenders.get(name)) for name in names),
                 _ratio(_speedup(row, times)),
             ]
@@ -91,6 +108,56 @@ def _measured(rows: Sequence[Row]) -> Iterator[str]:
         backends = ", ".join(sorted({row.contenders[PLAIT].backend for row in timed}))
         yield f"Geometric mean of the share of the floor: {share:.0%}. Backend: {backends}."
     yield from _means("Against", rows, peers)
+
+
+def _summary(card: str, rows: Sequence[Row]) -> Iterator[str]:
+    """Every time in one table. A peer's recorded times get a column if they cover a case that it was not timed on."""
+    measured, recorded = [row.times() for row in rows], [recorded_times(card, row) for row in rows]
+    columns = [
+        (_TITLES.get(name, name), name, measured, [describe(row.contenders.get(name)) for row in rows])
+        for name in _names([row.contenders for row in rows])
+    ] + [
+        (f"{_TITLES.get(name, name)}\\*", name, recorded, [_time(times.get(name)) for times in recorded])
+        for name in _names(recorded)
+        if any(name in then and name not in now for then, now in zip(recorded, measured, strict=True))
+    ]
+    cells = [
+        [row.case, describe(row.contenders.get(PLAIT)), *(texts[place] for *_, texts in columns), _time(row.floor_us)]
+        for place, row in enumerate(rows)
+    ]
+    means = [_ratio(speedups(rows, times).get(name, (None, 0))[0]) for _, name, times, _ in columns]
+    header = ["Case", PLAIT, *(title for title, *_ in columns), "Floor"]
+    yield _table(header, [*cells, ["**plait against it**", "", *means, ""]])
+
+
+def _accuracy(rows: Sequence[Row]) -> Iterator[str]:
+    names = [PLAIT, *_names([row.contenders for row in rows])]
+    cells = [[row.case, *(_error(row.contenders.get(name)) for name in names)] for row in rows]
+    yield _table(["Relative error", *(_TITLES.get(name, name) for name in names)], cells)
+
+
+def _per_token(rows: Sequence[Row]) -> Iterator[str]:
+    times = {(row.family, row.case): row.times().get(PLAIT) for row in rows}
+    cells = []
+    for case, baseline in BASELINES.items():
+        ns = [us * 1e3 / sum(each.lengths) for each in (case, baseline) if (us := times.get((each.family, each.name)))]
+        if len(ns) == 2:
+            cells.append([case.name, f"{ns[0]:.1f}", baseline.name, f"{ns[1]:.1f}", f"{ns[0] / ns[1] - 1:+.0%}"])
+    if cells:
+        yield _table(["Time per token", "ns", "Baseline", "Baseline's ns", "Change"], cells)
+
+
+def _scratch(rows: Sequence[Row]) -> Iterator[str]:
+    cells = [
+        [row.case, f"{own.scratch_bytes / 2**20:.1f}", f"{own.scratch_bytes / row.qkv_bytes:.0%}"]
+        for row in rows
+        if row.qkv_bytes and (own := row.contenders.get(PLAIT)) and own.scratch_bytes is not None
+    ]
+    if cells:
+        yield _table(["Scratch memory", "MiB", "Of q, k and v"], cells)
+
+
+def _problems(rows: Sequence[Row]) -> Iterator[str]:
     problems: dict[str, list[str]] = {}
     for row in rows:
         for name, result in row.contenders.items():
@@ -106,6 +173,7 @@ def _recorded(card: str, rows: Sequence[Row]) -> Iterator[str]:
         cells = [
             [row.case, *(_time(times.get(name)) for name in names), _ratio(_speedup(row, times))]
             for row, times in zip(rows, peers, strict=True)
+            if times
         ]
         yield _table(["Recorded earlier", *names, "Against best"], cells)
         yield from _means("Against recorded", rows, peers)
@@ -115,7 +183,7 @@ def _versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def _blocks(results: Results) -> Iterator[str]:
+def _blocks(results: Results, summary: bool) -> Iterator[str]:
     card = results.card
     yield (
         f"{card.name}; {_versions(results.versions)}.\n"
@@ -131,8 +199,16 @@ def _blocks(results: Results) -> Iterator[str]:
         yield f"Missing peers: {', '.join(f'{name} ({why})' for name, why in results.missing.items())}."
     for family, rows in results.families().items():
         yield f"### {family}"
-        yield from _measured(rows)
-        yield from _recorded(card.name, rows)
+        if summary:
+            yield from _summary(card.name, rows)
+        else:
+            yield from _measured(rows)
+            yield from _recorded(card.name, rows)
+        if summary or _names([row.contenders for row in rows]):  # the full table has plait's own error
+            yield from _accuracy(rows)
+        yield from _per_token(rows)
+        yield from _scratch(rows)
+        yield from _problems(rows)
     if results.compile:
         yield "### compile"
         cells = [
@@ -143,5 +219,5 @@ def _blocks(results: Results) -> Iterator[str]:
         yield from (f"- {model} failed: {done.message}" for model, done in results.compile.items() if done.message)
 
 
-def markdown(results: Results) -> str:
-    return "\n\n".join(_blocks(results))
+def markdown(results: Results, summary: bool = False) -> str:
+    return "\n\n".join(_blocks(results, summary))

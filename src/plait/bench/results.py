@@ -25,6 +25,7 @@ class Measurement:
     graph: bool = True  # False if it could not be captured, and was timed eagerly
     backend: str = ""  # plait's
     message: str = ""
+    scratch_bytes: int | None = None  # plait's, where the row has `qkv_bytes`
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Row:
     flops: int
     floor_us: float
     contenders: dict[str, Measurement] = field(default_factory=dict)
+    qkv_bytes: int | None = None
 
     def times(self) -> dict[str, float]:
         return {name: result.us for name, result in self.contenders.items() if result.us is not None}
@@ -66,13 +68,16 @@ class Results:
         return new
 
     def add(self, case: Case, contender: str, result: Measurement) -> None:
-        row = Row(case.family, case.name, case.nbytes, case.flops, self.card.floor_us(case.nbytes, case.flops))
+        floor_us = self.card.floor_us(case.nbytes, case.flops)
+        row = Row(case.family, case.name, case.nbytes, case.flops, floor_us, qkv_bytes=case.qkv_bytes)
         self._place(row).contenders[contender] = result
 
     def update(self, later: "Results") -> None:
         """Takes in another run on the same card. Where both have a result, the later one stays."""
         for row in later.rows:
-            self._place(row).contenders.update(row.contenders)
+            merged = self._place(row)
+            merged.contenders.update(row.contenders)
+            merged.qkv_bytes = row.qkv_bytes or merged.qkv_bytes
         self.versions |= later.versions
         self.compile |= later.compile
         measured = {name for row in self.rows for name in row.contenders}

@@ -1,5 +1,6 @@
 """Checks and times contenders on cases, and carries on whatever one of them does."""
 
+import gc
 import math
 import multiprocessing
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from plait.bench import timing
-from plait.bench.families.base import Case, WrongResult
+from plait.bench.families.base import Case, Work, WrongResult
 from plait.bench.peers import PLAIT
 from plait.bench.results import Measurement
 from plait.core.op import record_choices
@@ -18,15 +19,27 @@ Job = tuple[Case, str]
 _MESSAGE_LENGTH = 300
 
 
-def plan(cases: Sequence[Case], peers: Sequence[str]) -> list[Job]:
+def plan(cases: Sequence[Case], peers: Sequence[str], with_plait: bool = True) -> list[Job]:
     """All of plait comes first, so that a run which is cut short loses only peers."""
-    return [(case, contender) for contender in (PLAIT, *peers) for case in cases if case.has(contender)]
+    contenders = (PLAIT, *peers) if with_plait else peers
+    return [(case, contender) for contender in contenders for case in cases if case.has(contender)]
 
 
 def summarize(text: str) -> str:
     """One line, with both ends: a compiler puts the place first and the cause last."""
     line, half = " ".join(text.split()), _MESSAGE_LENGTH // 2
     return line if len(line) <= _MESSAGE_LENGTH else f"{line[:half]} ... {line[-half:]}"
+
+
+@torch.no_grad()
+def _scratch_bytes(work: Work) -> int:
+    """The most GPU memory that a step holds at once, beyond its inputs and what it returns."""
+    gc.collect()  # or an earlier case's tensors could be freed during the step, and count as its scratch
+    torch.cuda.reset_peak_memory_stats()
+    result = work.step(0)
+    stats = torch.cuda.memory_stats()
+    del result
+    return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
 
 def measure(case: Case, contender: str, device: str) -> Measurement:
@@ -37,6 +50,8 @@ def measure(case: Case, contender: str, device: str) -> Measurement:
         with record_choices() as choices, torch.no_grad():
             work.step(0)
         result.backend = "+".join(sorted({choice.backend for choice in choices}))
+        if contender == PLAIT and case.qkv_bytes and torch.device(device).type == "cuda":
+            result.scratch_bytes = _scratch_bytes(work)
         try:
             result.us = timing.time_graph(work.run) / case.layers
         except timing.CaptureError:

@@ -31,14 +31,19 @@ def _fill(results: Results, models: Mapping[str, Model], jobs: Sequence[Job], de
 
 
 def run_suite(
-    cases: Sequence[Case], models: Mapping[str, Model], peers: Sequence[str], path: Path, device: str = "cuda"
+    cases: Sequence[Case],
+    models: Mapping[str, Model],
+    peers: Sequence[str],
+    path: Path,
+    device: str = "cuda",
+    with_plait: bool = True,
 ) -> Results:
     wanted = [name for name in peers if any(case.has(name) for case in cases)]
     missing = {name: why for name in wanted if (why := PEERS[name].why_missing())}
     results = Results(current_card(), installed_versions(), missing=missing)
     results.save(path)  # a path that cannot be written shows now, not after the first result
 
-    jobs = plan(cases, [name for name in wanted if name not in missing])
+    jobs = plan(cases, [name for name in wanted if name not in missing], with_plait)
     labels = [f"compile {name}" for name in models] + [f"{case.family} {case.name}, {name}" for case, name in jobs]
     console, outcomes = Console(stderr=True), _fill(results, models, jobs, device)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")

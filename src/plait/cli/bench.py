@@ -25,7 +25,7 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
             _refuse(f"there is no {kind} {name!r}: use one of {', '.join(known)}")
 
 
-def _run(families: Sequence[str], peers: str | None, match: str, path: Path) -> "Results":
+def _run(families: Sequence[str], peers: str | None, matches: Sequence[str], with_plait: bool, path: Path) -> "Results":
     from plait.bench.compile_time import MODELS
     from plait.bench.families import FAMILIES, cases
     from plait.bench.peers import PEERS
@@ -35,15 +35,25 @@ def _run(families: Sequence[str], peers: str | None, match: str, path: Path) -> 
     _require_known("family", families, (*FAMILIES, COMPILE))
     names = list(PEERS) if peers is None else list(dict.fromkeys(name.strip() for name in peers.split(",")))
     _require_known("peer", names, (*PEERS, "none"))
-    chosen = [case for family in families if family != COMPILE for case in cases(family) if match in case.name]
-    models = {name: model for name, model in MODELS.items() if COMPILE in families and match in name}
-    if not chosen and not models:
-        _refuse(f"no case of {', '.join(families)} has {match!r} in its name: change or drop --match")
+    names = [name for name in names if name != "none"]
+    timed = [case for family in families if family != COMPILE for case in cases(family)]
+    models = MODELS if COMPILE in families else {}
+    for match in matches:
+        if not any(match in name for name in (*(case.name for case in timed), *models)):
+            _refuse(f"no case of {', '.join(families)} has {match!r} in its name: change or drop --match")
+
+    def wanted(name: str) -> bool:
+        return not matches or any(match in name for match in matches)
+
+    chosen = [case for case in timed if wanted(case.name)]
+    models = {name: model for name, model in models.items() if with_plait and wanted(name)}
+    if not with_plait and not any(case.has(name) for case in chosen for name in names):
+        _refuse("--peers-only leaves nothing to time: choose a peer that has a kernel for these cases")
     if not has_gpu():
         _refuse(
             "timing needs a GPU, and PyTorch finds none: see `plait doctor`, or print saved results with --show FILE"
         )
-    return run_suite(chosen, models, [name for name in names if name != "none"], path)
+    return run_suite(chosen, models, names, path, with_plait=with_plait)
 
 
 def _load(files: Sequence[str]) -> "Results":
@@ -70,11 +80,17 @@ def bench(
         str | None,
         typer.Option(show_default="all that are installed", help="Peers to time, as in sglang,cudnn; or none."),
     ] = None,
-    match: Annotated[str, typer.Option(help="Only the cases with this in their name.")] = "",
+    peers_only: Annotated[bool, typer.Option("--peers-only", help="Time the peers, but not plait.")] = False,
+    match: Annotated[
+        list[str] | None, typer.Option(help="Only the cases with this in their name. Repeat it to add more.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(show_default=str(DEFAULT_JSON), help="Where the results go.")] = None,
     plot: Annotated[Path | None, typer.Option(show_default="beside the JSON", help="A PNG, SVG or PDF file.")] = None,
     show: Annotated[
         bool, typer.Option("--show", help="Time nothing: merge, print and plot the JSON files given as arguments.")
+    ] = False,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="Print each family's times in one table, with recorded ones starred.")
     ] = False,
 ) -> None:
     """Check and time plait's kernels on the GPU, beside the peers that are installed."""
@@ -85,11 +101,11 @@ def bench(
     plot = plot or path.parent / f"{path.stem}.png"
     if plot.suffix not in PLOT_SUFFIXES:
         _refuse(f"--plot is {plot}, but must end in {', '.join(PLOT_SUFFIXES)}")
-    if show and (peers is not None or match):
-        _refuse("--show prints whole files: drop --peers and --match")
+    if show and (peers is not None or peers_only or match):
+        _refuse("--show prints whole files: drop --peers, --peers-only and --match")
     try:
-        results = _load(targets or []) if show else _run(targets or [], peers, match, path)
-        typer.echo(markdown(results))
+        results = _load(targets or []) if show else _run(targets or [], peers, match or [], not peers_only, path)
+        typer.echo(markdown(results, summary))
         if show and json:
             results.save(json)
         plot.parent.mkdir(parents=True, exist_ok=True)

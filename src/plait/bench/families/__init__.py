@@ -1,5 +1,8 @@
 """The benchmark's cases, by family."""
 
+import random
+from dataclasses import replace
+
 import torch
 
 from plait.bench.families.attention import AttentionCase, PagedDecodeCase
@@ -10,6 +13,16 @@ from plait.bench.families.residual import ResidualCase
 
 MIXED = (1300, 547, 2048, 963, 271, 3063)
 _BATCHES_OF_8192 = ((8192,), MIXED, (1024,) * 8)
+_RAGGED = {
+    "ragged 256x1-64": tuple(random.Random(0).choices(range(1, 65), k=256)),
+    "ragged 8192+63x1": (8192, *(1,) * 63),
+}
+_LONG, _LONGEST = (16384,), (131072,)
+_UNBOUNDED = [
+    PrefillCase("kda", 32, 32, lengths, gate=gate)
+    for gate in ("unbounded", "unbounded strong")
+    for lengths in ((8192,), (1024,) * 8)
+]
 _POOLS = [(batch, torch.float32) for batch in (1, 8, 64, 256)] + [(batch, torch.bfloat16) for batch in (64, 256)]
 
 CASES: tuple[Case, ...] = (
@@ -17,10 +30,15 @@ CASES: tuple[Case, ...] = (
     PrefillCase("gdn", 16, 64, (8192,)),
     PrefillCase("gdn", 2, 8, (32768,)),
     PrefillCase("gdn", 16, 32, (512,)),
+    *(PrefillCase("gdn", 16, 32, lengths, label=label) for label, lengths in _RAGGED.items()),
+    *(PrefillCase("gdn", 16, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *(PrefillCase("kda", 32, 32, lengths) for lengths in _BATCHES_OF_8192),
     PrefillCase("kda", 96, 96, (8192,)),
     PrefillCase("kda", 12, 12, (16384,)),
     PrefillCase("kda", 32, 32, (512,)),
+    *(PrefillCase("kda", 32, 32, lengths, label=label) for label, lengths in _RAGGED.items()),
+    *(PrefillCase("kda", 32, 32, lengths) for lengths in (_LONG, _LONGEST)),
+    *_UNBOUNDED,
     *(DecodeCase("gdn", 16, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype, ring=16) for batch, dtype in _POOLS),
@@ -35,6 +53,11 @@ CASES: tuple[Case, ...] = (
     PagedDecodeCase(16, 2, 256, 256, 64, 4096),
 )
 FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
+
+# Cases whose time per token should stay near that of an easier one.
+BASELINES = {
+    case: replace(case, lengths=_LONG) for case in CASES if isinstance(case, PrefillCase) and case.lengths == _LONGEST
+} | {case: replace(case, gate="bounded") for case in _UNBOUNDED}
 
 
 def cases(family: str) -> list[Case]:

@@ -73,6 +73,11 @@ class Case(ABC, Generic[Inputs]):
         return 0
 
     @property
+    def qkv_bytes(self) -> int | None:
+        """The size of q, k and v, in a family whose scratch memory is measured against it."""
+        return None
+
+    @property
     def layers(self) -> int:
         return 1
 

@@ -1,12 +1,13 @@
 """Delta-rule prefill of packed sequences, with an fp32 state in and out, and q and k normalised by the kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 import plait
 from plait.bench.families.base import Case, Random, Sample, Step, spread
@@ -14,7 +15,10 @@ from plait.reference import delta as reference
 
 LOWER_BOUND = -5.0
 GDN_DECAY_RATES = (1e-4, 0.03, 0.5)  # a third of the heads hardly forget, as trained heads do
+STRONG_DECAY = 20.0  # for each token: the most that plait promises to be accurate on
+STRONG_CHANNELS = slice(None, None, 8)  # spread out, so that no tile of channels escapes them
 REFERENCE_TOKENS = 128
+PIECE_TOKENS = 1024
 END_TOKENS = 16
 CHUNK = 64
 
@@ -34,6 +38,34 @@ class PrefillInputs(NamedTuple):
         return {"gate": self.gate, "beta_gate": "sigmoid" if self.gate else None}
 
 
+def _in_pieces(
+    tokens: Sequence[Tensor], state: Tensor, lengths: Sequence[int], options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """The `torch` backend's output and final states, without its Python step for each chunk of a long sequence.
+
+    Pieces of the sequences run side by side. A piece's results are affine in the state that enters it, and extra
+    state rows, which start as the identity and are written no values, give the linear part exactly.
+    """
+    q, k, v, g, beta = tokens
+    heads, dim = v.shape[2:]
+    pieces = [
+        (sequence, min(PIECE_TOKENS, length - done))
+        for sequence, length in enumerate(lengths)
+        for done in range(0, length, PIECE_TOKENS)
+    ]
+    sizes = [size for _, size in pieces]
+    cu_seqlens = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=v.device)
+    maps = pad(torch.eye(dim, device=v.device), (0, 0, dim, 0)).repeat(len(pieces), heads, 1, 1)
+    with plait.use_backend("torch"):
+        wide = plait.delta_prefill(q, k, pad(v, (0, dim)), g, beta, maps, cu_seqlens=cu_seqlens, **options)
+    outs, state = [], state.clone()
+    for (sequence, _), piece, state_map in zip(pieces, wide[0].split(sizes), maps, strict=True):
+        (own, reads), (written, kept) = piece.split(dim, -1), state_map.split(dim, -2)
+        outs.append(own + torch.einsum("thk,hvk->thv", reads, state[sequence]))
+        state[sequence] = written + state[sequence] @ kept
+    return torch.cat(outs)[None], state
+
+
 @dataclass(frozen=True)
 class PrefillCase(Case[PrefillInputs]):
     """A step returns `(out, final states)`."""
@@ -43,6 +75,8 @@ class PrefillCase(Case[PrefillInputs]):
     value_heads: int
     lengths: tuple[int, ...]
     dim: int = 128
+    gate: Literal["bounded", "unbounded", "unbounded strong"] = "bounded"  # KDA's
+    label: str = "mixed"  # stands for unequal lengths in the name
 
     @property
     def family(self) -> str:
@@ -51,7 +85,8 @@ class PrefillCase(Case[PrefillInputs]):
     @property
     def name(self) -> str:
         heads = f"{self.key_heads}/{self.value_heads}" if self.rule == "gdn" else f"{self.value_heads}"
-        return f"{heads} mixed" if len(set(self.lengths)) > 1 else f"{heads} {len(self.lengths)}x{self.lengths[0]}"
+        batch = self.label if len(set(self.lengths)) > 1 else f"{len(self.lengths)}x{self.lengths[0]}"
+        return f"{heads} {batch}" if self.gate == "bounded" else f"{heads} {batch} {self.gate}"
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +98,10 @@ class PrefillCase(Case[PrefillInputs]):
         # For each token and head: three products with the state, and four within the chunk.
         return sum(self.lengths) * self.value_heads * 2 * self.dim * (3 * self.dim + 4 * CHUNK)
 
+    @property
+    def qkv_bytes(self) -> int:
+        return sum(self.lengths) * (2 * self.key_heads + self.value_heads) * self.dim * 2
+
     def inputs(self, device: str) -> PrefillInputs:
         random, tokens, heads, dim = Random(device), sum(self.lengths), self.value_heads, self.dim
         q, k, v = (random.normal(1, tokens, count, dim) for count in (self.key_heads, self.key_heads, heads))
@@ -73,7 +112,12 @@ class PrefillCase(Case[PrefillInputs]):
             beta, gate = random.uniform(1, tokens, heads), None
         else:
             g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
-            gate = plait.Gate(random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3, LOWER_BOUND)
+            A_log, dt_bias = random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3
+            if self.gate == "unbounded strong":
+                # The bias alone gives the strongest decay, and the raw gate only ever weakens it.
+                dt_bias.view(heads, dim)[:, STRONG_CHANNELS] = STRONG_DECAY / A_log.exp()[:, None]
+                g[..., STRONG_CHANNELS].abs_().neg_()
+            gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.gate == "bounded" else None)
         cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
         slots = torch.arange(len(self.lengths), dtype=torch.int32, device=device)
         return PrefillInputs(q, k, v, g, beta, state, cu_seqlens, slots, gate)
@@ -88,17 +132,14 @@ class PrefillCase(Case[PrefillInputs]):
         """The reference takes a Python step for each token, so it gives only the start. The fp32 `torch` backend,
         which the tests hold to the reference, gives the rest."""
         keys, values = self._sampled_heads()
-        q, k = (t[:, :, keys].float() for t in (x.q, x.k))
-        v, g, beta = (t[:, :, values].float() for t in (x.v, x.g, x.beta))
+        tokens = [t[:, :, keys].float() for t in (x.q, x.k)] + [t[:, :, values].float() for t in (x.v, x.g, x.beta)]
         state, options = x.state[:, values], x.options()
         if x.gate:
-            A_log, dt_bias, _ = options["gate"]
-            options["gate"] = plait.Gate(A_log[values], dt_bias.view(-1, self.dim)[values], LOWER_BOUND)
-        first_tokens = torch.tensor([0, self._start])
-        start = reference.delta_prefill(q, k, v, g, beta, state[:1].clone(), cu_seqlens=first_tokens, **options)
-        with plait.use_backend("torch"):
-            out = plait.delta_prefill(q, k, v, g, beta, state, cu_seqlens=x.cu_seqlens, **options)
-        return self._parts(out, state) | {"the start": start[:, : self._start].clone()}
+            A_log, dt_bias, lower_bound = options["gate"]
+            options["gate"] = plait.Gate(A_log[values], dt_bias.view(-1, self.dim)[values], lower_bound)
+        q, k, v, g, beta = (t[:, : self._start] for t in tokens)
+        start = reference.delta_prefill(q, k, v, g, beta, state[:1].clone(), **options)
+        return self._parts(*_in_pieces(tokens, state, self.lengths, options)) | {"the start": start}
 
     def sample(self, x: PrefillInputs, layer: int, result: tuple[Tensor, Tensor]) -> Sample:
         _, values = self._sampled_heads()

@@ -32,7 +32,8 @@ def gdn_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
 
 def kda_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
     chunked = _ops("kda").chunk_kda
-    raw = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "safe_gate": True}
+    # `safe_gate` takes a faster path that overflows without a lower bound.
+    raw = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "safe_gate": case.gate == "bounded"}
     return lambda layer: chunked(*x[:5], output_final_state=True, state_v_first=True, **raw, **prefill_keywords(x))
 
 
