@@ -44,7 +44,8 @@ def draw(results: Results) -> Figure:
     families = results.families()
     seconds = {model: done.seconds for model, done in results.compile.items() if done.seconds is not None}
     heights = [2.6] * len(families) + [1.2] * bool(seconds)
-    figure = Figure(figsize=(11, 0.5 + sum(heights)), layout="constrained")
+    width = max(11, 2.5 + 0.8 * max(map(len, families.values()), default=0))  # keeps the labels apart
+    figure = Figure(figsize=(width, 0.5 + sum(heights)), layout="constrained")
     figure.suptitle(results.card.name)
     if not heights:
         return figure
