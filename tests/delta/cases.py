@@ -26,6 +26,7 @@ GROUPED = Heads(2, 6, 24, 40)
 SQUARE = Heads(1, 2, 128, 128)
 WIDE = Heads(1, 2, 64, 128)
 MODEL_SIZES = [SQUARE, WIDE, Heads(1, 1, 96, 192), Heads(1, 1, 256, 256)]
+USUAL = SMALL  # what a case gets unless it names its heads. While a test runs on `hopper`, it is SQUARE
 
 FINAL = ["gdn", "kda"]  # g and beta are final values
 RAW = ["gdn softplus", "kda softplus", "kda bounded"]  # both are raw projections
@@ -43,12 +44,14 @@ def nans(*shape, dtype=torch.float32):
     return torch.full(shape, NAN, dtype=dtype, device=DEVICE)
 
 
-def pool(slots, heads=SMALL, dtype=torch.float32):
+def pool(slots, heads=None, dtype=torch.float32):
+    heads = heads or USUAL
     return randn(slots, heads.value_heads, heads.value_dim, heads.key_dim, dtype=dtype)
 
 
-def tokens(rule, *axes, heads=SMALL, dtype=torch.bfloat16):
+def tokens(rule, *axes, heads=None, dtype=torch.bfloat16):
     """The per-token arguments. Decay is mild, so that an error in an early chunk still shows at the end."""
+    heads = heads or USUAL
     gate_axes = (heads.value_heads, heads.key_dim) if rule.startswith("kda") else (heads.value_heads,)
     arguments = {
         "q": randn(*axes, heads.key_heads, heads.key_dim, dtype=dtype),
@@ -71,14 +74,14 @@ def packed(lengths, has_state, spare):
     return sum(lengths) + spare, {"cu_seqlens": boundaries(lengths), "has_state": flags}
 
 
-def prefill_case(rule, lengths, *, slots=None, has_state=None, spare=0, heads=SMALL, dtype=torch.bfloat16):
+def prefill_case(rule, lengths, *, slots=None, has_state=None, spare=0, heads=None, dtype=torch.bfloat16):
     """Packed requests, then `spare` tokens of none. The pool has two slots more than there are requests."""
     total, batch = packed(lengths, has_state, spare)
     pooled = on_pool(pool(len(lengths) + 2, heads), len(lengths), slots)
     return tokens(rule, total, heads=heads, dtype=dtype) | batch | pooled
 
 
-def decode_case(rule, requests, *, slots=None, heads=SMALL, dtype=torch.bfloat16):
+def decode_case(rule, requests, *, slots=None, heads=None, dtype=torch.bfloat16):
     return tokens(rule, requests, heads=heads, dtype=dtype) | on_pool(pool(requests + 2, heads), requests, slots)
 
 
@@ -155,6 +158,7 @@ def assert_same_effects(case, expected, before, tolerance):
     for (name, x), want, old in zip(
         named_tensors(case).items(), named_tensors(expected).values(), named_tensors(before).values(), strict=True
     ):
+        x, want, old = x.cpu(), want.cpu(), old.cpu()  # or every row would wait for a GPU that other workers share
         changed = ~same(want, old)
         if not changed.any():
             assert same(x, old).all(), f"{name} changed"
@@ -167,16 +171,57 @@ def assert_same_effects(case, expected, before, tolerance):
             assert_close(x[row][~unwritten], want[row][~unwritten], max(tolerance, TOLERANCE[x.dtype]))
 
 
-def check(op, case, function=None):
-    """Runs `op`, or a `function` that stands for it. Its output and all its effects must be the reference's."""
+def check(op, case, function=None, oracle=None):
+    """Runs `op`, or a `function` that stands for it. Its output and all its effects must be the oracle's."""
     before, expected = cloned(case), cloned(case)
-    want = getattr(reference, op.__name__)(**expected)
+    want = (oracle or getattr(reference, op.__name__))(**expected)
     out = (function or op)(**case)
     assert out.dtype == case["v" if "v" in case else "x"].dtype
     assert_close(out, want)
     assert not out[(want == 0).all(-1)].any(), "padding must output exact zeros"
     assert_same_effects(case, expected, before, TOLERANCE[out.dtype])
     return out
+
+
+def check_poisoned(op, case, request, rows, oracle=None):
+    """`request`, whose outputs are `rows`, must have the effects of padding, which are none."""
+    # Each tensor is followed by a row that would show a write just beyond its end.
+    case = map_tensors(lambda x: torch.cat([x, torch.ones_like(x[:1])])[:-1], case)
+    before, expected = cloned(case), cloned(case)
+    harmless = {"slots": case["slots"].index_fill(0, ints([request], torch.int64), -1)}
+    if "cu_seqlens" in case:
+        harmless["cu_seqlens"] = case["cu_seqlens"].clamp(max=len(case["v" if "v" in case else "x"]))
+    want = (oracle or getattr(reference, op.__name__))(**expected | harmless)
+    out = op(**case)
+    assert out[rows].isnan().all()
+    out[rows] = 0
+    assert_close(out, want)
+    assert_same_effects(case, expected, before, 1e-2)
+    for name, x in named_tensors(case).items():
+        assert (x._base[-1] == 1).all(), f"wrote beyond {name}"
+
+
+def capture(op, case):
+    """A function that replays the call as a CUDA graph, and returns its output."""
+    op(**cloned(case))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = op(**case)
+
+    def replay(**case):
+        graph.replay()
+        return out
+
+    return replay
+
+
+def check_replay(op, case, changes, oracle=None):
+    replay = capture(op, case)
+    for name, value in changes.items():
+        named_tensors(case)[name].copy_(value)
+    eager = cloned(case)
+    assert torch.equal(check(op, case, replay, oracle), op(**eager))
+    assert_unchanged(case, eager)
 
 
 def spaced(x):

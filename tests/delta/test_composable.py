@@ -7,15 +7,10 @@ import plait
 from plait import reference
 from tests.composition import check_schema, waiting_forbidden
 from tests.delta import cases
-from tests.delta.cases import assert_unchanged, check, cloned, named_tensors
+from tests.delta.cases import assert_unchanged, check, check_replay, cloned, named_tensors
 from tests.support import assert_close, boundaries, ints
 
-
-@pytest.fixture
-def on_triton(monkeypatch):
-    monkeypatch.delenv("PLAIT_CHECK", raising=False)
-    with plait.use_backend("triton"):
-        yield
+pytestmark = pytest.mark.gluon_too(rule=["gdn", "kda bounded"])
 
 
 def compiled(function, **options):
@@ -72,33 +67,10 @@ def test_schema_declares_what_is_written(typical, backend):
     check_schema(op, case)
 
 
-def capture(op, case):
-    """A function that replays the call as a CUDA graph, and returns its output."""
-    op(**cloned(case))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = op(**case)
-
-    def replay(**case):
-        graph.replay()
-        return out
-
-    return replay
-
-
-def check_replay(op, case, changes):
-    replay = capture(op, case)
-    for name, value in changes.items():
-        named_tensors(case)[name].copy_(value)
-    eager = cloned(case)
-    assert torch.equal(check(op, case, replay), op(**eager))
-    assert_unchanged(case, eager)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[1, 127], [128, 0], [3, 40]], ids=str)
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded", "conv"])
-def test_graph_replays_with_new_lengths_and_slots(rule, lengths, on_triton):
+def test_graph_replays_with_new_lengths_and_slots(rule, lengths, kernels):
     changes = {"cu_seqlens": boundaries(lengths), "slots": ints([0, 3]), "has_state": ints([False, True], torch.bool)}
     if rule == "conv":
         check_replay(plait.causal_conv, cases.conv_case([64, 64]), changes)
@@ -107,8 +79,9 @@ def test_graph_replays_with_new_lengths_and_slots(rule, lengths, on_triton):
         check_replay(plait.delta_prefill, case, changes)
 
 
+@pytest.mark.no_gluon
 @pytest.mark.gpu
-def test_decode_graph_replays_with_new_slots_and_cursors(on_triton):
+def test_decode_graph_replays_with_new_slots_and_cursors(kernels):
     check_replay(plait.delta_decode, cases.decode_case("gdn softplus", 3), {"slots": ints([4, -1, 0])})
     case = cases.with_ring(cases.decode_case("kda bounded", 3), 4, [3, 3, 3])
     changes = {"slots": ints([1, -1, 3]), "ring.cursor": ints([1, 0, 2]), "ring.flush": ints([1, 0, 0])}
@@ -116,7 +89,7 @@ def test_decode_graph_replays_with_new_slots_and_cursors(on_triton):
 
 
 @pytest.mark.gpu
-def test_never_waits_for_the_device(typical, on_triton):
+def test_never_waits_for_the_device(typical, kernels):
     op, case = typical
     op(**cloned(case))
     with waiting_forbidden():
@@ -124,7 +97,7 @@ def test_never_waits_for_the_device(typical, on_triton):
 
 
 @pytest.mark.gpu
-def test_side_stream(typical, on_triton):
+def test_side_stream(typical, kernels):
     op, case = typical
     op(**cloned(case))
 
@@ -145,7 +118,7 @@ def test_side_stream(typical, on_triton):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
-def test_tensors_on_a_gpu_that_is_not_current(typical, on_triton):
+def test_tensors_on_a_gpu_that_is_not_current(typical, kernels):
     op, case = typical
     with torch.cuda.device(0):
         assert check(op, cases.map_tensors(lambda x: x.to("cuda:1"), case)).device.index == 1

@@ -9,7 +9,7 @@ from tests.delta import cases
 from tests.delta.cases import Heads, check, decode_case, map_tensors, prefill_case
 from tests.support import DEVICE, randn
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too]
 
 # On a GPU each example may be a new compilation.
 FEW = settings(max_examples=3 if DEVICE == "cpu" else 2)
@@ -42,6 +42,7 @@ def test_random_strides(typical, random):
     check(op, map_tensors(lambda x: random.choice([torch.clone, cases.spaced, cases.axes_reversed])(x), case))
 
 
+@pytest.mark.no_gluon
 @FEW
 @given(
     rule=strategies.sampled_from(cases.RAW),
@@ -58,7 +59,7 @@ def test_random_head_counts_and_sizes(rule, key_heads, group, key_dim, value_dim
 
 
 def test_gates_as_the_halves_of_one_projection():
-    for op, case in one_of_each("gdn softplus", cases.SMALL):
+    for op, case in one_of_each("gdn softplus", cases.USUAL):
         g, beta = torch.cat([case["g"], case["beta"]], dim=-1).chunk(2, dim=-1)
         check(op, case | {"g": g, "beta": beta})
 
@@ -69,13 +70,14 @@ def test_q_k_and_v_as_slices_of_one_projection():
         check(op, case | {"q": q, "k": k, "v": v})
 
 
+@pytest.mark.no_gluon
 def test_transposed_heads_of_256():
     views = {name: randn(2, 2, 9, 256).transpose(1, 2) for name in ("q", "k", "v")}
     check(plait.delta_prefill, cases.tokens("gdn", 2, 9, heads=Heads(2, 2, 256, 256)) | views)
 
 
 def test_expanded_inputs():
-    for op, case in one_of_each("kda", cases.SMALL):
+    for op, case in one_of_each("kda", cases.USUAL):
         check(op, case | {name: case[name][..., :1].expand_as(case[name]) for name in ("g", "beta")})
 
 

@@ -16,14 +16,6 @@ PER_TOKEN = ("q", "k", "v", "g", "beta", "x")
 ROWS = 262_144  # this many rows of 8,192 elements end at 2**31
 
 
-@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["small", "full-triton"])
-def full(request):
-    with plait.use_backend("triton" if request.param else "torch"):
-        yield request.param
-    if request.param:
-        torch.cuda.empty_cache()
-
-
 def noise(*shape, dtype=torch.bfloat16):
     """Made on the device, where a large tensor takes no time."""
     return torch.randn(shape, dtype=dtype, device=DEVICE)
@@ -59,6 +51,7 @@ def long_batch(full):
     return [(ROWS if full else 128) // 64] * 64 + [70]
 
 
+@pytest.mark.gluon_too
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 def test_slot_4096_with_32_heads(rule, full):
     heads, last = (Heads(16, 32, 128, 128), 4096) if full else (cases.SMALL, 5)
@@ -76,11 +69,13 @@ def test_conv_slot_beyond_32_bits(full):
     check(plait.causal_conv, cases.conv_case([9, 2], slots=[2, 0]) | {"state": state})
 
 
+@pytest.mark.gluon_too
 @pytest.mark.parametrize(("requests", "value_heads"), [(2048, 32), (1024, 64), (66_000, 2)])
 def test_more_programs_than_a_grid_axis_holds(requests, value_heads, full):
-    requests, heads = requests if full else 3, Heads(2, value_heads, 24, 40)
+    requests, heads = requests if full else 3, cases.USUAL._replace(key_heads=2, value_heads=value_heads)
     sampled = [0, requests // 2, requests - 1]
-    pooled = {"state": noise(requests, value_heads, 40, 24, dtype=torch.float32), "slots": ints(list(range(requests)))}
+    state = noise(requests, value_heads, heads.value_dim, heads.key_dim, dtype=torch.float32)
+    pooled = {"state": state, "slots": ints(list(range(requests)))}
     for rule in ("gdn", "kda bounded"):
         prefill = cases.tokens(rule, 2 * requests, heads=heads) | ragged([2] * requests)
         check_sampled(plait.delta_prefill, prefill | pooled, sampled)
@@ -93,6 +88,7 @@ def test_conv_of_more_requests_than_a_grid_axis_holds(full):
     check_sampled(plait.causal_conv, case | ragged([2] * requests), [0, requests - 1])
 
 
+@pytest.mark.gluon_too
 def test_prefill_of_more_than_2_to_the_31_values(full):
     lengths, value_heads = long_batch(full), 64 if full else 2
     total = sum(lengths)
@@ -102,6 +98,7 @@ def test_prefill_of_more_than_2_to_the_31_values(full):
     check_sampled(plait.delta_prefill, case | ragged(lengths), [64], out=case["v"])
 
 
+@pytest.mark.gluon_too
 def test_kda_prefill_on_slices_of_wide_rows(full):
     lengths = long_batch(full)
     q, k, v, g, beta, out = noise(sum(lengths), 64, 128)[:, :10].split([1, 1, 2, 2, 2, 2], dim=1)
@@ -122,6 +119,7 @@ def test_norm_of_more_than_2_to_the_31_values(full):
         assert_close(out[rows], reference.gated_norm(x[rows], x[rows], weight))
 
 
+@pytest.mark.gluon_too
 @pytest.mark.parametrize("beta_range", [(0.99, 0.99), (0.5, 0.5), (0, 1), (0, 2)], ids=str)
 @pytest.mark.parametrize("decay", [0, -1e-5, -1e-4])
 @pytest.mark.parametrize("rule", cases.FINAL)

@@ -11,7 +11,7 @@ from tests.delta import cases
 from tests.delta.cases import FINAL, SQUARE, check, decode_case, prefill_case, uniform, with_ring
 from tests.support import assert_close, randn
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too(path=["prefill"])]
 
 
 @pytest.mark.parametrize("g", [0, -3, -5, -20, -100, -math.inf])
@@ -31,6 +31,7 @@ def test_weak_decay_beside_strong_decay(rule, g):
     check(plait.delta_prefill, case)
 
 
+@pytest.mark.no_gluon
 @pytest.mark.parametrize("rule", ["gdn", "kda softplus"])
 def test_fp32_keeps_weak_decay_that_follows_strong_decay(rule):
     case = prefill_case(rule, [64], dtype=torch.float32)
@@ -93,6 +94,7 @@ def test_values_beyond_the_range_of_fp16(rule, size, has_state):
     check(plait.delta_prefill, case | {"v": size * case["v"], "state": size * case["state"]})
 
 
+@pytest.mark.no_gluon
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_decode_of_values_beyond_the_range_of_fp16(size):
     case = decode_case("kda bounded", 2)
@@ -112,6 +114,7 @@ def test_q_and_k_of_any_length_are_normalised(rule, size):
         check(op, case)
 
 
+@pytest.mark.no_gluon
 @pytest.mark.parametrize("rule", FINAL)
 def test_replay_of_records_with_strong_decay(rule):
     case = with_ring(decode_case(rule, 3), 4, [3, 2, 3])
@@ -120,7 +123,7 @@ def test_replay_of_records_with_strong_decay(rule):
     check(plait.delta_decode, case)
 
 
-def one_token(path, rule, heads=cases.SMALL):
+def one_token(path, rule, heads=None):
     """An op, and the arguments that take one token through it and leave the state in slot 1."""
     if path == "prefill":
         return plait.delta_prefill, prefill_case(rule, [1], heads=heads)

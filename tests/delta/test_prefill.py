@@ -10,7 +10,7 @@ from tests.delta import cases
 from tests.delta.cases import FINAL, MODEL_SIZES, NAN, RAW, WIDE, check, prefill_case, with_outputs
 from tests.support import assert_close, boundaries, ints, randn
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too(heads=[cases.SQUARE], dtype=[torch.float16])]
 
 
 def check_prefill(case):
@@ -183,11 +183,12 @@ def test_prompt_in_four_pieces(rule):
 
 
 @pytest.mark.parametrize("key_first", [False, True])
-def test_prefill_then_decode_in_either_state_layout(key_first):
-    state = randn(2, 2, 64, 128, dtype=torch.float32).mT if key_first else cases.pool(2, WIDE)
+def test_prefill_then_decode_in_either_state_layout(key_first, backend):
+    heads = cases.SQUARE if backend == "hopper" else WIDE
+    state = randn(2, 2, heads.key_dim, 128, dtype=torch.float32).mT if key_first else cases.pool(2, heads)
     shared = {"state": state, "slots": ints([1])}
-    check_prefill(prefill_case("gdn", [65], heads=WIDE) | shared)
-    check(plait.delta_decode, cases.decode_case("gdn softplus", 1, heads=WIDE) | shared)
+    check_prefill(prefill_case("gdn", [65], heads=heads) | shared)
+    check(plait.delta_decode, cases.decode_case("gdn softplus", 1, heads=heads) | shared)
 
 
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded"])

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import plait
-from plait import reference
-from tests.delta import cases
-from tests.delta.cases import cloned, conv_case, decode_case, prefill_case, with_outputs, with_ring
-from tests.support import assert_close, ints
+from tests.delta.cases import check_poisoned, conv_case, decode_case, prefill_case, with_outputs, with_ring
+from tests.support import ints
 
 pytestmark = pytest.mark.usefixtures("unchecked_kernels")
 
@@ -16,24 +14,7 @@ RULES = pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 BAD_SLOTS = pytest.mark.parametrize(("slot", "dtype"), [(5, torch.int32), (2**32 + 1, torch.int64)])
 
 
-def check_poisoned(op, case, request, rows):
-    """`request`, whose outputs are `rows`, must have the effects of padding, which are none."""
-    # Each tensor is followed by a row that would show a write just beyond its end.
-    case = cases.map_tensors(lambda x: torch.cat([x, torch.ones_like(x[:1])])[:-1], case)
-    before, expected = cloned(case), cloned(case)
-    harmless = {"slots": case["slots"].index_fill(0, ints([request], torch.int64), -1)}
-    if "cu_seqlens" in case:
-        harmless["cu_seqlens"] = case["cu_seqlens"].clamp(max=len(case["v" if "v" in case else "x"]))
-    want = getattr(reference, op.__name__)(**expected | harmless)
-    out = op(**case)
-    assert out[rows].isnan().all()
-    out[rows] = 0
-    assert_close(out, want)
-    cases.assert_same_effects(case, expected, before, 1e-2)
-    for name, x in cases.named_tensors(case).items():
-        assert (x._base[-1] == 1).all(), f"wrote beyond {name}"
-
-
+@pytest.mark.gluon_too
 @RULES
 @BAD_SLOTS
 def test_prefill_slot(rule, slot, dtype):
@@ -41,6 +22,7 @@ def test_prefill_slot(rule, slot, dtype):
     check_poisoned(plait.delta_prefill, case, 1, slice(5, 75))
 
 
+@pytest.mark.gluon_too
 @RULES
 @pytest.mark.parametrize("end", [76, 2**31 - 1])
 def test_prefill_boundary(rule, end):
@@ -48,6 +30,7 @@ def test_prefill_boundary(rule, end):
     check_poisoned(plait.delta_prefill, case, 1, slice(5, 75))
 
 
+@pytest.mark.gluon_too
 @RULES
 @pytest.mark.parametrize("chunk", [2, 2**26])  # 64 times the second is 0 in 32 bits
 def test_snapshot_chunk(rule, chunk):
@@ -55,6 +38,7 @@ def test_snapshot_chunk(rule, chunk):
     check_poisoned(plait.delta_prefill, case, 1, slice(5, 75))
 
 
+@pytest.mark.gluon_too
 @RULES
 def test_too_few_chunk_states(rule):
     case = with_outputs(prefill_case(rule, [5, 70]), [-1, -1], rows=2)
