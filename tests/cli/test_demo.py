@@ -7,7 +7,7 @@ import plait
 from plait.cli.demo import engine, mixers
 from plait.cli.demo.probes import relative_error
 from plait.cli.demo.stacks import Qwen
-from tests.support import DEVICE
+from tests.support import DEVICE, ON_HOPPER
 
 
 @pytest.fixture
@@ -19,10 +19,11 @@ def light_traffic(monkeypatch):
 def test_the_demo_runs_every_native_op_and_matches(run, native_ops):
     outcome = run("demo")
     assert (outcome.status, outcome.err) == (0, "")
+    usual = "triton" if DEVICE == "cuda" else "torch"
     for op in [*native_ops, "delta_decode+ring"]:
         assert outcome.rows(op), op
         for _, backend, *_, error, verdict in outcome.rows(op):
-            assert (backend, verdict) == ("triton" if DEVICE == "cuda" else "torch", "ok")
+            assert (backend, verdict) == ("hopper" if ON_HOPPER and op == "delta_prefill" else usual, "ok")
             assert float(error) < 1e-2
     assert "All match" in outcome.out
 

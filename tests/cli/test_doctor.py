@@ -1,6 +1,6 @@
 import torch
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ON_HOPPER
 
 
 def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops):
@@ -9,7 +9,11 @@ def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops):
     assert torch.__version__ in outcome.out
     for op in native_ops:
         (row,) = outcome.rows(op)
-        assert row[1:4] == ["triton" if DEVICE == "cuda" else "torch", "not", "hopper:"]
+        if ON_HOPPER and op == "delta_prefill":
+            assert row[1:] == ["hopper", "the", "best"]
+        else:
+            assert row[1:4] == ["triton" if DEVICE == "cuda" else "torch", "not", "hopper:"]
+    assert ("cannot" in outcome.rows("Hopper")[0]) != ON_HOPPER
     if DEVICE == "cpu":
         assert outcome.out.count("not triton: the tensors are on cpu") == len(native_ops)
 
@@ -26,3 +30,10 @@ def test_doctor_fails_when_the_forced_backend_cannot_run(run, monkeypatch):
     outcome = run("doctor")
     outcome.assert_fails_with("gated_norm")
     assert "the hopper backend was asked for" in " ".join(outcome.rows("gated_norm")[0])
+
+
+def test_doctor_says_that_an_untested_triton_is_checked(run, monkeypatch):
+    monkeypatch.setenv("PLAIT_BACKEND", "torch")
+    monkeypatch.setattr("plait.cli.doctor.why_not_hopper", lambda device: None)
+    monkeypatch.setattr("plait.core.trial.TESTED_TRITON", ())
+    assert run("doctor").rows("Hopper")[0][2:5] == ["untested", "on", "Triton"]

@@ -11,9 +11,12 @@ import torch
 
 import plait
 from plait import reference
+from plait.core.backend import is_batch_invariant, why_not_hopper
 from plait.core.op import record_choices
 from plait.core.portable import launch
-from tests.support import DEVICE, assert_close, randn
+from plait.delta import ops
+from tests.delta.cases import SMALL, SQUARE, check, prefill_case
+from tests.support import DEVICE, ON_HOPPER, assert_close, randn
 
 DEFAULT = "triton" if DEVICE == "cuda" else "torch"
 
@@ -43,6 +46,64 @@ def test_the_first_backend_that_fits_runs():
     choice = checked_choice()
     assert choice.backend == DEFAULT
     assert "no Hopper kernel" in choice.passed_over["hopper"]
+
+
+def prefill_choice(heads=SQUARE, dtype=torch.bfloat16):
+    with record_choices() as choices:
+        check(plait.delta_prefill, prefill_case("gdn", [9], heads=heads, dtype=dtype))
+    return choices[0]
+
+
+def test_a_prefill_gets_hopper_where_it_fits():
+    assert prefill_choice().backend == ("hopper" if ON_HOPPER else DEFAULT)
+    assert prefill_choice(SMALL).backend == prefill_choice(SMALL, torch.float32).backend == DEFAULT
+
+
+def test_forcing_hopper_never_gives_another_backend():
+    with plait.use_backend("hopper"):
+        with pytest.raises(plait.BackendError, match=r"no Hopper kernel; unless a backend is forced"):
+            checked_choice()
+        with pytest.raises(plait.BackendError, match="size 128" if ON_HOPPER else "Hopper GPU"):
+            prefill_choice(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "interpreted", "reason"),
+    [
+        ((9, 0), None, False, None),
+        ((8, 9), None, False, "Card is not a Hopper GPU"),
+        ((10, 0), None, False, "Card is not a Hopper GPU"),
+        ((9, 0), "7.0", False, "Card is not a Hopper GPU"),  # AMD's gfx90a reports the same capability
+        ((9, 0), None, True, "interpreter cannot run Gluon"),
+    ],
+)
+def test_which_devices_have_hopper(capability, hip, interpreted, reason, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(launch, "INTERPRETED", interpreted)
+    monkeypatch.setattr("plait.core.backend.why_not_triton", lambda device: None)
+    monkeypatch.setattr("plait.core.backend.importlib", mock.Mock())
+    found = why_not_hopper.__wrapped__(torch.device("cuda", 0))
+    assert found is None if reason is None else reason in found
+
+
+def test_a_kernel_that_does_not_import_is_passed_over(monkeypatch):
+    monkeypatch.setattr("plait.core.op.why_not_hopper", lambda device: None)
+    monkeypatch.setitem(sys.modules, "plait.delta.hopper.prefill", None)
+    monkeypatch.setitem(vars(ops._PREFILL), "_hopper", type(ops._PREFILL)._hopper.func(ops._PREFILL))
+    choice = prefill_choice(SMALL)
+    assert choice.backend == DEFAULT
+    assert "does not fit this Triton's Gluon" in choice.passed_over["hopper"]
+
+
+@pytest.mark.parametrize(("variable", "enabled"), [("", False), ("0", False), ("1", True)])
+def test_batch_invariance_follows_the_variable_outside_its_context(variable, enabled, monkeypatch):
+    monkeypatch.setenv("PLAIT_BATCH_INVARIANT", variable)
+    with plait.batch_invariant(not enabled), ThreadPoolExecutor(1) as pool:
+        assert is_batch_invariant() != enabled
+        assert pool.submit(is_batch_invariant).result() == enabled
+    assert is_batch_invariant() == enabled
 
 
 @pytest.mark.parametrize(("variable", "context"), [("torch", "triton"), ("triton", "torch")])

@@ -13,8 +13,9 @@ from rich.table import Column, Table
 
 import plait
 from plait.cli.common import CommandError, best_device, describe_device, first_line
-from plait.core.backend import why_not_triton
+from plait.core.backend import why_not_hopper, why_not_triton
 from plait.core.op import record_choices
+from plait.core.trial import untested_triton
 
 
 def _version(distribution: str) -> str:
@@ -55,6 +56,14 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     }
 
 
+def _hopper_status(device: torch.device) -> str:
+    if reason := why_not_hopper(device):
+        return f"cannot run: {reason}"
+    if version := untested_triton():
+        return f"untested on Triton {version}, so each runs only if it agrees with its Triton kernel"
+    return "can run"
+
+
 def _facts(device: torch.device) -> Table:
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("PLAIT_")]
     if "TRITON_INTERPRET" in os.environ:
@@ -67,6 +76,7 @@ def _facts(device: torch.device) -> Table:
     facts.add_row("Transformers", _version("transformers"))
     facts.add_row("Device", describe_device(device))
     facts.add_row("Triton kernels", f"cannot run: {reason}" if (reason := why_not_triton(device)) else "can run")
+    facts.add_row("Hopper kernels", _hopper_status(device))
     facts.add_row("Settings", " ".join(settings) or "no PLAIT_* variable is set")
     return facts
 

@@ -10,4 +10,4 @@ class BackendError(RuntimeError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A call on a GPU runs on the slow `torch` backend."""
+    """A call on a GPU runs on the slow `torch` backend, or a Hopper kernel has not passed its check."""

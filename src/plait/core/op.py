@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
@@ -17,6 +17,7 @@ from torch import Tensor
 from plait.core.backend import BACKENDS, forced_backend, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
+from plait.core.trial import untested_triton, variant_of, why_differs
 
 Call = TypeVar("Call", bound=NamedTuple)
 
@@ -45,6 +46,13 @@ def record_choices() -> Iterator[list[Choice]]:
         _choices.reset(token)
 
 
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def reads_values(device: torch.device) -> bool:
     """Whether boundaries, slots and pages are read back and checked before a kernel runs."""
     if device.type != "cuda":
@@ -63,7 +71,8 @@ class Op(Generic[Call]):
     `writes` names the fields that it mutates, less those that a call lists as `unwritten`. `in_place` lists the
     (written, read) pairs that may be one tensor. `check_values` raises on bad indices. `portable` names the module of
     the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`. `hopper` names
-    that of the Gluon kernel, which has both.
+    that of the Gluon kernel, which has both. `sample` makes a small call like a given one, to check that kernel on an
+    untested Triton.
     """
 
     def __init__(
@@ -75,12 +84,14 @@ class Op(Generic[Call]):
         eager: Callable[[Call], None],
         portable: str,
         hopper: str | None = None,
+        sample: Callable[[Call], Call] | None = None,
         check_values: Callable[[Call], object] | None = None,
         in_place: tuple[tuple[str, str], ...] = (),
     ) -> None:
         self.name, self._call, self._writes, self._in_place = name, call, writes, in_place
         self._eager, self._portable_name, self._check_values = eager, portable, check_values
-        self._hopper_name = hopper
+        self._hopper_name, self._sample = hopper, sample
+        self._verdicts: dict[Hashable, str | None] = {}
 
         def prototype() -> None: ...
 
@@ -141,7 +152,22 @@ class Op(Generic[Call]):
             return "this op has no Hopper kernel"
         if reason := why_not_hopper(device):
             return reason
-        return self._hopper if isinstance(self._hopper, str) else self._hopper.why_not(call)
+        if isinstance(self._hopper, str):
+            return self._hopper
+        return self._hopper.why_not(call) or self._why_not_trusted(self._hopper, call, device)
+
+    def _why_not_trusted(self, hopper: ModuleType, call: Call, device: torch.device) -> str | None:
+        if self._sample is None or (version := untested_triton()) is None:
+            return None
+        variant = variant_of(call)
+        if variant not in self._verdicts and not _is_capturing(device):
+            self._verdicts[variant] = why_differs(
+                self._sample(call), self._writes, hopper.launch, self._portable.launch
+            )
+        reason = self._verdicts.get(variant, f"on Triton {version} such a call must run once before it is captured")
+        if reason and not forced_backend():
+            _warn_once(f"{self.name} does not run on the hopper backend: {reason}")
+        return reason
 
     def _why_not(self, backend: str, call: Call, device: torch.device) -> str | None:
         if backend == "hopper":

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from plait.core.checks import Dims
 from plait.core.op import Op
-from plait.delta import checks, values
+from plait.delta import checks, samples, values
 from plait.delta.calls import DecodeCall, PrefillCall, chunk_count
 from plait.delta.eager import decode, prefill
 from plait.delta.options import BetaGate, Gate, ReplayRing, Snapshot
@@ -18,6 +18,7 @@ _PREFILL = Op(
     eager=prefill.launch,
     portable="plait.delta.portable.prefill",
     hopper="plait.delta.hopper.prefill",
+    sample=samples.prefill_like,
 )
 _DECODE = Op(
     "delta_decode",

@@ -1,0 +1,51 @@
+"""Checks a Hopper kernel against the portable one, on versions of Triton that have never run it.
+
+Gluon is experimental, and a kernel that still compiles may no longer be right.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.core.backend import is_batch_invariant
+
+TESTED_TRITON = ("3.6",)  # the releases on which the tests have passed on a Hopper GPU
+_TOLERANCE = 2e-2  # each backend is within 1e-2 of the truth
+
+
+def untested_triton() -> str | None:
+    """The installed version of Triton, unless it is a tested one."""
+    import triton
+
+    return None if ".".join(triton.__version__.split(".")[:2]) in TESTED_TRITON else str(triton.__version__)
+
+
+def variant_of(call: Any) -> Hashable:
+    """What picks the kernels that a call compiles. No length or batch size is part of it."""
+    fields = tuple((x.dtype, x.dim()) if isinstance(x, Tensor) else x for x in call)
+    return call[0].device, is_batch_invariant(), fields
+
+
+def why_differs(
+    sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
+) -> str | None:
+    """Runs both kernels on `sample`, and says what is wrong with the first, if anything. Waits for the device."""
+    written = {name: x for name in writes if (x := getattr(sample, name)) is not None}
+    twin = sample._replace(**{name: x.clone() for name, x in written.items()})
+    try:
+        hopper(sample)
+    except torch.OutOfMemoryError:  # says nothing about the kernel, and the verdict is kept
+        raise
+    except Exception as error:
+        # A compilation error quotes source first, and ends with its cause.
+        cause = str(error).strip().rpartition("\n")[2]
+        return f"the kernel fails on Triton {untested_triton()} ({type(error).__name__}: {cause})"
+    portable(twin)
+    for name, x in written.items():
+        expected = getattr(twin, name).float()
+        difference = float((x.float() - expected).norm() / expected.norm())
+        if not difference <= _TOLERANCE:
+            return f"on Triton {untested_triton()} the kernel's {name} differs from triton's by {difference:.2g}"
+    return None

@@ -1,0 +1,46 @@
+"""Small made-up calls, on which a Hopper kernel is checked against the portable one."""
+
+import torch
+from torch import Tensor
+
+from plait.delta.calls import PrefillCall, chunk_count
+
+_LENGTHS = (1100, 1, 70)  # the first is long enough to be split
+_HEADS = 2
+
+
+def prefill_like(call: PrefillCall) -> PrefillCall:
+    """A call with the same options, dtypes and optional tensors, so that it compiles the same kernels."""
+    generator = torch.Generator().manual_seed(0)  # the caller's random numbers must not move
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    def cpu(*values: float) -> Tensor:
+        return torch.tensor(values, device="cpu")
+
+    requests, key_dim, value_dim = len(_LENGTHS), call.k.shape[3], call.v.shape[3]
+    tokens = (requests, max(_LENGTHS)) if call.cu_seqlens is None else (1, sum(_LENGTHS))
+    channels, state = call.g.shape[3:], (_HEADS, value_dim, key_dim)
+    # One head remembers across the pieces of a split, and the other forgets within a chunk.
+    g = normal(*tokens, _HEADS, *channels) + cpu(-9.0, -2.0).view(_HEADS, *[1] * len(channels))
+    beta = normal(*tokens, _HEADS) - 2
+    values = {
+        "q": normal(*tokens, 1, key_dim),
+        "k": normal(*tokens, 1, key_dim) * key_dim**-0.5,
+        "v": normal(*tokens, _HEADS, value_dim),
+        "g": g if call.raw_gate else -g.exp(),
+        "beta": beta.sigmoid() if call.sigmoid_scale is None else beta,
+        "out": normal(*tokens, _HEADS, value_dim),
+        "state": normal(requests, *state),
+        "slots": cpu(2, 0, 1),
+        "has_state": cpu(1, 1, 0),
+        "cu_seqlens": cpu(0, *_LENGTHS).cumsum(0),
+        "chunk_states": normal(requests * chunk_count(max(_LENGTHS)), *state),
+        "snapshot_states": normal(requests, *state),
+        "snapshot_chunk": cpu(9, -1, 1),
+        "A_log": 0.1 * normal(_HEADS),
+        "dt_bias": 0.1 * normal(_HEADS, *channels),
+    }
+    given = {name: x.to(model) for name, x in values.items() if (model := getattr(call, name)) is not None}
+    return call._replace(**given)._replace(scale=key_dim**-0.5, pad_slot=-1)
