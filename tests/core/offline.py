@@ -1,5 +1,7 @@
 """Compiles the Triton kernels for a GPU that is not here. `python -m tests.core.offline TARGET` prints what they use.
 
+With `--warm-up` it prints what new lengths compile instead.
+
 A stand-in driver lets the ordinary host code run on CPU tensors, up to and including Triton's shared-memory check.
 """
 
@@ -44,7 +46,7 @@ def stand_in_driver(name):
 
 
 @contextlib.contextmanager
-def offline(name):
+def offline(name, backend="triton"):
     """Yields the list of kernels launched inside the block. None of them runs."""
     launched, run = [], triton.runtime.JITFunction.run
 
@@ -57,8 +59,10 @@ def offline(name):
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", record),
         mock.patch("plait.core.op.why_not_triton", return_value=None),
+        mock.patch("plait.core.op.why_not_hopper", return_value=None),
+        mock.patch("plait.core.op.untested_triton", return_value=None),
         mock.patch("plait.core.op.reads_values", return_value=False),
-        plait.use_backend("triton"),
+        plait.use_backend(backend),
     ):
         yield launched
 
@@ -116,6 +120,11 @@ def conv(tokens, **options):
     plait.causal_conv(empty(tokens, 1024), empty(1024, 4), empty(1024), empty(3, 1024, 3), slots=index(2), **options)
 
 
+def invariant_attention(*sizes, **options):
+    with plait.batch_invariant():
+        attention(*sizes, **options)
+
+
 def padded_attention():
     x = empty(2, 100, 2, 64)
     plait.attention(x, x, x, seqused_q=index(2), seqused_k=index(2), first_key=index(2))
@@ -155,6 +164,7 @@ CASES = {
     "decode 128": lambda: attention(128, 128, 2),
     "decode 256": lambda: attention(256, 256, 2),
     "padded attention": padded_attention,
+    "invariant attention": lambda: invariant_attention(256, 256, 1024, page=16, return_lse=True),
     "nested views": nested_views,
     "append": append,
     "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),

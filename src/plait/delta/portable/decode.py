@@ -8,11 +8,13 @@ With a ring, S is a checkpoint and the reads add the live records' share; the st
 The floor is the state's traffic: one read and one write, or with a ring one read and 1 / L of a write.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
@@ -172,6 +174,8 @@ def choose_tiles(call: DecodeCall) -> Tiles:
     block_k = padded(call.k.shape[2], 16)
     rows = min(max(1, 1024 // block_k), padded(value_dim))
     per_processor = requests * heads * ceil_div(value_dim, rows) / describe(call.q.device).processors
+    if is_batch_invariant():  # each choice compiles its own sums, so every batch gets that of the largest
+        per_processor = math.inf
     crowded = per_processor > 32  # more programs than can run at once
     if call.ring_d is not None:  # longer spans share the work on the ring
         warps = min(ceil_div(padded(call.ring_d.shape[2]) * block_k, 2048), 16)

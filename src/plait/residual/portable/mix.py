@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, narrow, widen
 from plait.core.portable.views import View, fetch, load, store, view, within
@@ -94,7 +95,8 @@ class Tiles(NamedTuple):
 def choose_tiles(call: ResidualCall) -> Tiles:
     (tokens, hidden), gpu = call.prefix.shape, describe(call.prefix.device)
     block = padded(hidden)
-    if tokens <= gpu.processors and block <= 8192:  # a processor has one token at most, so latency rules
+    # With one token at most for a processor, latency rules. But rows and warps set the order of the sums.
+    if tokens <= gpu.processors and block <= 8192 and not is_batch_invariant():
         rows, warps = 2, min(max(1, block // 512), 8)
     else:
         rows, warps = 1, min(max(1, block // 2048), 16)

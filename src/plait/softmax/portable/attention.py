@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from plait.core.backend import is_batch_invariant
 from plait.core.portable.descriptors import describable
 from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
@@ -13,10 +14,12 @@ from plait.softmax.options import FAR
 from plait.softmax.portable import merge
 from plait.softmax.portable.flash import Lengths, Results, flash_kernel
 from plait.softmax.portable.pages import pages_of
+from plait.softmax.portable.segments import SEGMENT_STEPS, merge_segments_kernel
 
 _MAX_DIM = 256
 _SPARE_SHARED_MEMORY = 2048  # for barriers and reductions
 _DECODE_ROWS = 32  # up to this many rows a request, on average, the cache's bytes matter more than the arithmetic
+_MAX_SEGMENTS = 32  # bounds the scratch of batch-invariant mode, which a large batch needs as much as a small one
 
 
 class Tiles(NamedTuple):
@@ -45,16 +48,20 @@ def _capacity(call: AttentionCall) -> int:
     return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
 
 
-def choose_tiles(call: AttentionCall) -> Tiles:
+def _group(call: AttentionCall) -> int:
+    return call.q.shape[2] // call.k.shape[2]
+
+
+def choose_tiles(call: AttentionCall, decode: bool) -> Tiles:
     """The first of the tiles for this kind of call that fit in shared memory."""
     gpu, block_q = describe(call.q.device), sum(_key_blocks(call.q.shape[3]))
     block_v = padded(call.v.shape[3], 16)
     if call.q.dtype == torch.float32:
         return Tiles(16, 16 if block_q + block_v > 256 else 32, 4, 1)
-    rows = call.q.shape[0] * call.q.shape[1] * (call.q.shape[2] // call.k.shape[2])
-    decode = rows <= _DECODE_ROWS * count_requests(call.cu_seqlens_q, call.q)
     paged = call.page_table is not None and call.page_table.shape[1] > 1
     descriptors = gpu.copy_engine and not (decode or paged) and describable(call.k) and describable(call.v)
+    if call.page_table is not None and is_batch_invariant():  # the table's width follows the longest request
+        descriptors = False
 
     def fits(tiles: Tiles) -> bool:
         buffers = tiles.stages
@@ -88,17 +95,16 @@ def why_not(call: AttentionCall) -> str | None:
     return f"the head size {dim} is above the kernel's {_MAX_DIM}" if dim > _MAX_DIM else None
 
 
-def launch(call: AttentionCall) -> None:
-    _, tokens, heads, dim = call.q.shape
+def _launch_flash(
+    call: AttentionCall, tiles: Tiles, tile_count: int, splits: int, results: Results, short: int = 0, segments: int = 0
+) -> None:
+    _, tokens, _, dim = call.q.shape
     kv_heads, value_dim = call.v.shape[2:]
-    tiles, group = choose_tiles(call), heads // kv_heads
-    splits, (block, block_rest) = choose_splits(call, tiles), _key_blocks(dim)
-    split_outs = call.q.new_empty(splits if splits > 1 else 0, *call.out.shape, dtype=torch.float32)
-    split_lses = split_outs.new_empty(split_outs.shape[:-1])
+    block, block_rest = _key_blocks(dim)
     lengths = (call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_q, call.seqused_k, call.first_key)
     run(
         flash_kernel,
-        (count_tiles(call.cu_seqlens_q, call.q, tiles.rows, group), kv_heads, splits),
+        (tile_count, kv_heads, splits),
         call.q.device,
         view(call.q),
         view(call.k),
@@ -106,7 +112,7 @@ def launch(call: AttentionCall) -> None:
         Lengths(*map(view, lengths)),
         None if call.page_table is None else pages_of(call.page_table, call.k),
         view(call.sinks),
-        Results(view(call.out), loose_view(call.lse), view(split_outs), loose_view(split_lses)),
+        results,
         call.scale,
         call.softcap or None,
         FAR if call.left is None else call.left,
@@ -115,7 +121,7 @@ def launch(call: AttentionCall) -> None:
         tokens,
         _capacity(call),
         call.k.shape[0],
-        GROUP=group,
+        GROUP=_group(call),
         CHUNK=call.chunk,
         POSITIVE_SCALE=call.scale > 0,
         D=dim,
@@ -127,7 +133,63 @@ def launch(call: AttentionCall) -> None:
         BDV=padded(value_dim, 16),
         STAGES=tiles.stages,
         TMA=tiles.descriptors,
+        SHORT=short,
+        SEGMENTS=segments,
         num_warps=tiles.warps,
     )
+
+
+def _launch_whole(call: AttentionCall, tiles: Tiles, splits: int, short: int = 0) -> None:
+    """Every row of the batch, less the first `short` of each request that uses no more."""
+    split_outs = call.q.new_empty(splits if splits > 1 else 0, *call.out.shape, dtype=torch.float32)
+    split_lses = split_outs.new_empty(split_outs.shape[:-1])
+    results = Results(view(call.out), loose_view(call.lse), view(split_outs), loose_view(split_lses), None)
+    _launch_flash(call, tiles, count_tiles(call.cu_seqlens_q, call.q, tiles.rows, _group(call)), splits, results, short)
     if splits > 1:
         merge.launch(MergeCall(split_outs, split_lses, call.out, call.lse))
+
+
+def _launch_short(call: AttentionCall, short: int) -> None:
+    """The requests of at most `short` queries, in segments that do not depend on the batch."""
+    batch, tokens, heads, value_dim = call.out.shape
+    tiles, requests = choose_tiles(call, _group(call) <= _DECODE_ROWS), count_requests(call.cu_seqlens_q, call.q)
+    segments = min(call.num_splits or ceil_div(describe(call.q.device).processors, call.k.shape[2]), _MAX_SEGMENTS)
+    possible = max(1, min(segments, ceil_div(_capacity(call), SEGMENT_STEPS.value * tiles.keys)))
+    rows, columns = min(batch * tokens, requests * short), padded(value_dim, 16)
+    outs = call.q.new_empty(possible if possible > 1 else 0, rows, heads, columns, dtype=torch.float32)
+    lses, counts = outs.new_empty(outs.shape[:-1]), outs.new_empty(rows, heads, dtype=torch.int32)
+    results = Results(view(call.out), loose_view(call.lse), view(outs), loose_view(lses), loose_view(counts))
+    tile_count = requests * ceil_div(min(tokens, short) * _group(call), tiles.rows)
+    programs = min(possible, choose_splits(call._replace(num_splits=0), tiles))
+    _launch_flash(call, tiles, tile_count, programs, results, short, segments)
+    run(
+        merge_segments_kernel,
+        (requests if possible > 1 else 0, heads),
+        call.q.device,
+        results.split_outs,
+        results.split_lses,
+        results.segment_counts,
+        results.out,
+        results.lse,
+        view(call.cu_seqlens_q),
+        requests,
+        tokens,
+        SHORT=short,
+        DIM=value_dim,
+        COLUMNS=columns,
+        num_warps=1,
+        num_stages=1,
+    )
+
+
+def launch(call: AttentionCall) -> None:
+    batch, tokens = call.q.shape[:2]
+    if not is_batch_invariant():
+        decode = batch * tokens * _group(call) <= _DECODE_ROWS * count_requests(call.cu_seqlens_q, call.q)
+        tiles = choose_tiles(call, decode)
+        _launch_whole(call, tiles, choose_splits(call, tiles))
+        return
+    short = max(1, _DECODE_ROWS // max(1, _group(call)))
+    _launch_short(call, short)
+    if tokens > short or call.cu_seqlens_q is not None:  # a packed batch may have rows of no request
+        _launch_whole(call, choose_tiles(call, decode=False), 1, short)
