@@ -156,7 +156,16 @@ def test_bad_index(rule, fault, unchecked_kernels):
         case = with_outputs(case, [9, 19])
     else:
         case = with_outputs(case, [9, 9], rows=36)  # one too few
-    check_poisoned(plait.delta_prefill, case, 1, slice(1100, 2300), in_fp32)
+
+    def oracle(chunk_states=None, **case):
+        if chunk_states is None:
+            return in_fp32(**case)
+        roomy = torch.cat([chunk_states, chunk_states])  # the torch backend refuses too few rows, even for padding
+        out = in_fp32(**case, chunk_states=roomy)
+        chunk_states.copy_(roomy[: len(chunk_states)])
+        return out
+
+    check_poisoned(plait.delta_prefill, case, 1, slice(1100, 2300), oracle)
 
 
 @pytest.mark.parametrize("rule", cases.FINAL)
