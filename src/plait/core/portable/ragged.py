@@ -118,6 +118,34 @@ def longest_first(cu_seqlens: View | None, rank: tl.tensor, requests: tl.tensor,
 
 
 @triton.jit
+def rank_by_length(cu_seqlens: View | None, request: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """How many requests are longer than this one, or as long and earlier."""
+    if cu_seqlens is None:
+        return request
+    else:
+        own, ahead = _lengths(cu_seqlens, request, True, tokens), tl.zeros([_SCAN], tl.int32)
+        for first in range(0, requests, _SCAN):
+            index = first + tl.arange(0, _SCAN)
+            length = _lengths(cu_seqlens, index, index < requests, tokens)
+            ahead += ((length > own) | ((length == own) & (index < request))).to(tl.int32)
+        return tl.sum(ahead)
+
+
+@triton.jit
+def request_at(cu_seqlens: View | None, position: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """(request, token) of the `position`-th token of a batch, counted through all its rows."""
+    if cu_seqlens is None:
+        return (position // tokens).to(tl.int32), (position % tokens).to(tl.int32)
+    else:
+        beyond = tl.zeros([_SCAN], tl.int32) + requests + 1
+        for first in range(0, requests + 1, _SCAN):
+            index = first + tl.arange(0, _SCAN)
+            bound = fetch(cu_seqlens, (index,), index <= requests)
+            beyond = tl.where(bound > position, tl.minimum(beyond, index), beyond)
+        return tl.min(beyond) - 1, position.to(tl.int32)
+
+
+@triton.jit
 def tiles_before(cu_seqlens: View | None, request: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """The exact number of tiles that the earlier requests fill."""
     if cu_seqlens is None:

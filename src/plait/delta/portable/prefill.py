@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from plait.core.portable.descriptors import as_describable, describable, empty_describable
 from plait.core.portable.launch import ceil_div, describe, padded, run
@@ -12,7 +11,8 @@ from plait.core.portable.views import view
 from plait.delta.calls import PrefillCall
 from plait.delta.portable.gates import gates_of, is_per_channel
 from plait.delta.portable.prepare import Prepared, prepare_kernel
-from plait.delta.portable.scan import States, scan_kernel
+from plait.delta.portable.scan import scan_kernel
+from plait.delta.portable.states import states_of
 
 _MAX_KEY_DIM = 256
 _STAGE_BYTES = 41 << 10  # of shared memory, for a chunk with up to 128 channels
@@ -96,16 +96,6 @@ def launch(call: PrefillCall) -> None:
         num_stages=tiles.prepare_stages,
         **sizes,
     )
-    states = States(
-        view(call.state),
-        view(call.slots),
-        view(call.has_state),
-        view(chunk_states),
-        view(call.snapshot_states),
-        view(call.snapshot_chunk),
-        tl.constexpr(call.update_state),
-        tl.constexpr(call.compute_padding),
-    )
     run(
         scan_kernel,
         (requests * heads * ceil_div(value_dim, tiles.rows),),
@@ -114,7 +104,7 @@ def launch(call: PrefillCall) -> None:
         view(out),
         view(call.cu_seqlens),
         prepared,
-        states,
+        states_of(call._replace(chunk_states=chunk_states)),
         requests,
         tokens,
         0 if call.state is None else call.state.shape[0],

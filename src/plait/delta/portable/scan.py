@@ -8,8 +8,6 @@ Working transposed keeps S and R on the left of every product, where tensor core
 products lie on the chain from one chunk to the next, and no state goes to memory unless it is asked for.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
@@ -18,23 +16,10 @@ from plait.core.portable.descriptors import rows_of
 from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.numerics import dot, narrow, widen
 from plait.core.portable.ragged import first_tile, longest_first, request_span, tiles_before
-from plait.core.portable.views import View, at, fetch, load, store, within
-from plait.delta.calls import SNAPSHOT_TOKENS
+from plait.core.portable.views import View, at, load, store, within
 from plait.delta.portable.prepare import Prepared
-from plait.delta.portable.slots import filler, find_slot, resumes
-
-_SPACING = tl.constexpr(SNAPSHOT_TOKENS)
-
-
-class States(NamedTuple):
-    pool: View | None
-    slots: View | None
-    has_state: View | None
-    every_chunk: View | None
-    snapshots: View | None
-    snapshot_chunk: View | None
-    update: tl.constexpr
-    compute_padding: tl.constexpr
+from plait.delta.portable.slots import filler, resumes
+from plait.delta.portable.states import SPACING, States, admit
 
 
 @triton.jit
@@ -96,18 +81,12 @@ def scan_kernel(
 
     request = longest_first(cu_seqlens, tl.program_id(0) // (TILES * HEADS), requests, tokens)
     row, start, length, valid = request_span(cu_seqlens, request, requests, tokens)
-    slot, padding, owned = find_slot(states.slots, request, pool_size, pad_slot)
-    skipped = padding & (not states.compute_padding)
-    in_range = padding | owned
-    if states.every_chunk is not None:
-        first_row = tiles_before(cu_seqlens, request, tokens, _SPACING)
-        in_range &= first_row + tl.cdiv(length, _SPACING) <= chunk_rows
-    if states.snapshots is not None:
-        snapshot_at = fetch(states.snapshot_chunk, (request,), None)
-        in_range &= snapshot_at <= length // _SPACING
-        snapshot_at = tl.maximum(snapshot_at, -1).to(tl.int32) * _SPACING
-    if skipped | (not (valid & in_range)):
-        blank = tl.zeros([C, BV], tl.float32) + filler(skipped & valid)
+    first_row = 0 if states.every_chunk is None else tiles_before(cu_seqlens, request, tokens, SPACING)
+    slot, owned, computed, harmless, snapshot_at = admit(
+        states, request, length, valid, first_row, pool_size, pad_slot, chunk_rows
+    )
+    if not computed:
+        blank = tl.zeros([C, BV], tl.float32) + filler(harmless)
         for offset in range(0, length, C):
             present = (offset + steps < length)[:, None] & in_v[None, :]
             store(out, (row, (start + offset + steps)[:, None], head, values[None, :]), blank, present)
@@ -126,7 +105,7 @@ def scan_kernel(
     if states.every_chunk is not None:
         history = tl.make_tensor_descriptor(
             at(states.every_chunk, (first_row, head)),
-            [tl.maximum(tl.cdiv(length, _SPACING), 1), V, K],
+            [tl.maximum(tl.cdiv(length, SPACING), 1), V, K],
             [states.every_chunk.strides[0], states.every_chunk.strides[2], 1],
             [1, BV, BK],
         )
@@ -139,8 +118,8 @@ def scan_kernel(
         beta = load(prepared.factors, (tile + chunk, head, 2, steps), None)
         decay = load(prepared.decay, (tile + chunk, head, tl.arange(0, BK)), None)
         if states.every_chunk is not None:
-            if C == _SPACING or offset % _SPACING == 0:
-                history.store([offset // _SPACING, first_value, 0], narrow(state, history.dtype)[None, :, :])
+            if offset % SPACING == 0:
+                history.store([offset // SPACING, first_value, 0], narrow(state, history.dtype)[None, :, :])
         if states.snapshots is not None:
             if offset == snapshot_at:
                 store(states.snapshots, (request,) + cells, state, in_state)

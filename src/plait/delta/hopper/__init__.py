@@ -1,0 +1,1 @@
+"""The delta rule in Gluon, for Hopper."""

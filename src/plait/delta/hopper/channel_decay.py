@@ -1,0 +1,211 @@
+"""KDA's decay, which differs by channel and so has to go into the rows of q and k before they are multiplied.
+
+With G the running sum of the gates in base 2, a product needs 2^(G_i - G_j) as 2^(G_i - R) 2^(R - G_j). If no channel
+falls by more than 2^-231 over the chunk, one R serves all of it and both factors fit bf16. Otherwise each block of 8
+tokens has an R of its own, and tokens in different blocks use an R between them, so that neither factor exceeds 1.
+
+A warp takes one such block, with a thread holding all 8 tokens of its channels. Tiles here are [block, token, channel].
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from plait.core.hopper.primitives import (
+    accumulator,
+    axis_index,
+    column_halves,
+    column_index,
+    pick,
+    reciprocal,
+    relabel,
+    row_index,
+    running_sum,
+    sync_warps,
+    two_parts,
+    widen,
+)
+from plait.core.portable.numerics import LOG2_E, exp
+from plait.core.portable.views import load
+from plait.delta.hopper.stages import READER_SHIFT, C, D, Stage, publish, retyped
+from plait.delta.portable.gates import STRONGEST_DECAY, Gates
+
+_BLOCK = gl.constexpr(8)
+BLOCKS = gl.constexpr(C // _BLOCK)
+_WIDEST_FALL = gl.constexpr(2 * READER_SHIFT + 1)
+_FLAT = gl.constexpr(gl.BlockedLayout([8, 4], [1, 32], [4, 1], [1, 0]))
+_TILE = gl.constexpr(gl.BlockedLayout([1, 8, 4], [1, 1, 32], [4, 1, 1], [2, 1, 0]))
+
+
+class Gate(NamedTuple):
+    """A head's raw gate x enters the exponential as x * slope + offset."""
+
+    slope: gl.tensor
+    offset: gl.tensor
+    rate: gl.tensor
+
+
+@gluon.jit
+def _index(SIZE: gl.constexpr, AXIS: gl.constexpr) -> gl.tensor:
+    return axis_index(SIZE, AXIS, _TILE)
+
+
+@gluon.jit
+def _read(rows: gl.shared_memory_descriptor) -> gl.tensor:
+    return relabel(rows.load(_FLAT).reshape([BLOCKS, _BLOCK, D]), _TILE)
+
+
+@gluon.jit
+def _write(rows: gl.shared_memory_descriptor, x: gl.tensor) -> None:
+    rows.store(x.to(rows.dtype).reshape([C, D]))
+
+
+@gluon.jit
+def _write_parts(tile: gl.shared_memory_descriptor, x: gl.tensor) -> None:
+    most, rest = two_parts(x, tile.dtype)
+    _write(tile.slice(0, C), most)
+    _write(tile.slice(C, C), rest)
+
+
+@gluon.jit
+def _unit_rows(raw: gl.shared_memory_descriptor, units: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.tensor:
+    rows = widen(raw.slice(FIRST, C).load(_FLAT)) * units.slice(FIRST, C).load(gl.SliceLayout(1, _FLAT))[:, None]
+    return relabel(rows.reshape([BLOCKS, _BLOCK, D]), _TILE)
+
+
+@gluon.jit
+def read_gate(gates: Gates, head: gl.tensor) -> Gate:
+    bias, rate = gl.zeros([1, 1, D], gl.float32, _TILE), gl.to_tensor(1.0)
+    if gates.dt_bias is not None:
+        bias = load(gates.dt_bias, (head, _index(D, 2)), None)
+    if gates.A_log is not None:
+        rate = exp(load(gates.A_log, (head,), None))
+    slope = gl.to_tensor(LOG2_E) if gates.lower_bound is None else rate * -LOG2_E
+    return Gate(slope, bias * slope, rate)
+
+
+@gluon.jit
+def _softplus(x: gl.tensor) -> gl.tensor:
+    """log2(1 + 2^x), with a relative error under 1e-5 even where it is tiny."""
+    e = gl.exp2(-gl.abs(x))
+    series = 1.44268292 + e * (-0.72042617 + e * (0.46917409 + e * (-0.30303624 + e * (0.1460329 - e * 0.0344359))))
+    return gl.maximum(x, 0.0) + e * series
+
+
+@gluon.jit
+def sum_gates(
+    stage: Stage,
+    gates: Gates,
+    DTYPE: gl.constexpr,
+    gate: Gate,
+    present: gl.tensor,
+    totals: gl.shared_memory_descriptor,
+    MILD: gl.constexpr,
+) -> gl.tensor:
+    """The running sum of the gates within each block, in base 2. Each block's total goes to `totals`."""
+    g = widen(_read(retyped(stage.writers, DTYPE).slice(0, C)))
+    inside = _index(BLOCKS, 0) * _BLOCK + _index(_BLOCK, 1) < present
+    if not gates.raw:
+        g *= LOG2_E
+    elif gates.lower_bound is None:
+        g = _softplus(g * gate.slope + gate.offset) * gl.where(inside, -gate.rate, 0.0)
+    else:
+        g = reciprocal(1.0 + gl.exp2(g * gate.slope + gate.offset)) * gl.where(inside, gates.lower_bound * LOG2_E, 0.0)
+    if not MILD:
+        g = gl.maximum(g, STRONGEST_DECAY * LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+    summed = running_sum(g, 1)
+    totals.store(pick(summed, _index(_BLOCK, 1) == _BLOCK - 1, 1))
+    return summed
+
+
+@gluon.jit
+def _sum_before(totals: gl.tensor, block: gl.tensor) -> gl.tensor:
+    return gl.sum(totals * (_index(BLOCKS, 1) < block).to(gl.float32), 1)[:, None, :]
+
+
+@gluon.jit
+def _far_products(
+    stage: Stage,
+    raw: gl.shared_memory_descriptor,
+    units: gl.shared_memory_descriptor,
+    summed: gl.tensor,
+    totals: gl.tensor,
+    QUERIES: gl.constexpr,
+) -> gl.tensor:
+    """A above P, right for tokens in different blocks."""
+    tile, block = retyped(stage.writers, gl.float16), _index(BLOCKS, 0)
+    i, j = row_index(2 * C, accumulator(C)) % C, column_index(C, accumulator(C))
+    far = gl.zeros([2 * C, C], gl.float16, accumulator(C))
+    for level in gl.static_range(2):
+        middle = block & -(2 << level) | (1 << level)
+        factor = gl.exp2(-gl.abs(summed + (_sum_before(totals, block) - _sum_before(totals, middle))))
+        sync_warps()
+        _write(tile.slice(0, C), _unit_rows(raw, units, 0) * factor)
+        if QUERIES:
+            _write(tile.slice(C, C), _unit_rows(raw, units, C) * factor)
+        publish()
+        nothing = gl.zeros([2 * C, C], gl.float32, accumulator(C))
+        products = warpgroup_mma(tile, tile.slice(0, C).permute([1, 0]), nothing, use_acc=False)
+        far = gl.where((i ^ j) // (_BLOCK << level) == 1, products.to(gl.float16), far)
+    sync_warps()
+    return far
+
+
+@gluon.jit
+def decayed_products(
+    stage: Stage,
+    summed: gl.tensor,
+    block_totals: gl.shared_memory_descriptor,
+    units: gl.shared_memory_descriptor,
+    spare: gl.shared_memory_descriptor,
+    MILD: gl.constexpr,
+    QUERIES: gl.constexpr,
+) -> gl.tensor:
+    """Writes the stage's readers, writers and decay. Returns A above P, with anything at all above their diagonals.
+
+    `units` has the factors that give the rows of k and q unit length. With similar keys, T leaves little of A but the
+    rounding of k_j, and the state would collect the rounding of the writers. So both go in as two parts.
+    """
+    raw = retyped(stage.readers, stage.v.dtype)
+    totals = block_totals.load(gl.SliceLayout(0, _TILE))
+    whole = gl.sum(totals, 0)
+    totals = totals[None, :, :]
+    start = _sum_before(totals, _index(BLOCKS, 0))
+    reference = gl.zeros_like(start)
+    if not MILD:
+        steep = gl.min(whole, 0) < -_WIDEST_FALL
+        if steep:
+            spare.store(_far_products(stage, raw, units, summed, totals, QUERIES))
+            reference = gl.ceil(start)  # a whole number, so that taking it out again rounds nothing
+
+    falling = gl.exp2(summed + (start - reference + READER_SHIFT))
+    key = _unit_rows(raw, units, 0)
+    if QUERIES:
+        _write(stage.readers.slice(C, C), _unit_rows(raw, units, C) * falling)
+    _write(stage.readers.slice(0, C), key * falling)
+    rising = key * reciprocal(falling)
+    _write_parts(stage.writers, rising)
+    stage.decay.store(gl.exp2(whole))
+    publish()
+    nothing = gl.zeros([2 * C, 2 * C], gl.float32, accumulator(2 * C))
+    most, rest = column_halves(
+        warpgroup_mma(stage.readers, stage.writers.permute([1, 0]), nothing, use_acc=False), accumulator(C)
+    )
+    products = most + rest
+    sync_warps()
+
+    to_end = whole[None, :][None, :, :] - reference + READER_SHIFT
+    if not MILD:
+        if steep:
+            i, j = row_index(2 * C, accumulator(C)) % C, column_index(C, accumulator(C))
+            products = gl.where((i ^ j) < _BLOCK, products, spare.load(accumulator(C)).to(gl.float32))
+            from_start = gl.exp2(reference).to(gl.bfloat16)
+            for first in gl.static_range(0, 2 * C if QUERIES else C, C):
+                _write(stage.readers.slice(first, C), _read(stage.readers.slice(first, C)) * from_start)
+            to_end *= 0.5  # the whole factor could underflow where its product with a key does not
+            rising *= gl.exp2(to_end)
+    _write_parts(stage.writers, rising * gl.exp2(to_end))
+    return products

@@ -1,0 +1,111 @@
+"""T = (I + L)^-1 and P T for one chunk.
+
+Diagonal blocks of 8 are inverted by substitution in fp32. Tensor cores join them, in fp16 with fp32 sums. A power
+series would be shorter, but fails on repeated keys.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mma_v2
+
+from plait.core.hopper.primitives import (
+    accumulator,
+    axis_index,
+    column_halves,
+    column_index,
+    left_operand,
+    pick,
+    relabel,
+    right_operand,
+    row_index,
+    side_by_side,
+    swizzled,
+    to_half,
+    unswizzled,
+)
+from plait.delta.hopper.stages import C
+
+_BLOCK = gl.constexpr(8)
+_HALF = gl.constexpr(C // 2)
+_WARP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+_LEFT = gl.constexpr(left_operand(_WARP.value))
+_RIGHT = gl.constexpr(right_operand(_WARP.value))
+# [block, column of the inverse, row, column of L]: a lane finds one column of one block's inverse.
+_LANES = gl.constexpr(gl.BlockedLayout([1, 1, 8, 8], [4, 8, 1, 1], [4, 1, 1, 1], [3, 2, 1, 0]))
+
+
+class Workspace(NamedTuple):
+    products: gl.shared_memory_descriptor  # [2 C, C]
+    blocks: gl.shared_memory_descriptor  # [2 C, 8]: the part of each row in its diagonal block
+    inverses: gl.shared_memory_descriptor  # [C, C / 2]: those blocks' inverses, transposed, on two diagonals
+
+
+@gluon.jit
+def allocate_workspace() -> Workspace:
+    return Workspace(
+        gl.allocate_shared_memory(gl.float16, [2 * C, C], swizzled(C)),
+        gl.allocate_shared_memory(gl.float32, [2 * C, _BLOCK], unswizzled(2)),
+        gl.allocate_shared_memory(gl.float16, [C, _HALF], swizzled(_HALF)),
+    )
+
+
+@gluon.jit
+def _diagonal_blocks(products: gl.tensor) -> gl.tensor:
+    left, right = column_halves(products, accumulator(_HALF))
+    half = gl.where(row_index(2 * C, accumulator(_HALF)) & _HALF == 0, left, right)
+    left, right = column_halves(half, accumulator(_BLOCK))
+    return gl.where(row_index(2 * C, accumulator(_BLOCK)) & _BLOCK == 0, left, right)
+
+
+@gluon.jit
+def _invert_blocks(space: Workspace) -> None:
+    GIVEN: gl.constexpr = gl.SliceLayout(1, _LANES)
+    FOUND: gl.constexpr = gl.SliceLayout(3, _LANES)
+    blocks = space.blocks._reinterpret(gl.float32, [2, C // _BLOCK, _BLOCK, _BLOCK], unswizzled(3))
+    negated = blocks.index(0).load(GIVEN)
+    block, column, row = axis_index(C // _BLOCK, 0, FOUND), axis_index(_BLOCK, 1, FOUND), axis_index(_BLOCK, 2, FOUND)
+    inverse = ((column == row) & (block >= 0)).to(gl.float32)
+    for step in gl.static_range(_BLOCK - 1):
+        factors = relabel(pick(negated, axis_index(_BLOCK, 2, GIVEN) == step, 2), gl.SliceLayout(1, FOUND))
+        known = pick(inverse, row == step, 2)[:, :, None]
+        inverse = gl.where(row > step, inverse + factors[:, None, :] * known, inverse)
+    placed = gl.join(gl.where(block % 2 == 0, inverse, 0.0), gl.where(block % 2 == 0, 0.0, inverse))
+    space.inverses.store(placed.permute([0, 1, 3, 2]).reshape([C, _HALF]).to(gl.float16))
+
+
+@gluon.jit
+def _times(left: gl.tensor, right: gl.tensor, total: gl.tensor | None) -> gl.tensor:
+    """total + left @ right"""
+    ROWS: gl.constexpr = left.shape[0]
+    if total is None:
+        total = gl.zeros([ROWS, _HALF], gl.float32, _WARP)
+    return mma_v2(relabel(left, _LEFT), relabel(right, _RIGHT), total)
+
+
+@gluon.jit
+def _invert_half(space: Workspace, FIRST: gl.constexpr) -> gl.tensor:
+    """Every warp finds the inverse's transpose, whose registers are then already those of a right operand."""
+    negated = space.products.slice(FIRST, _HALF, 0).slice(FIRST, _HALF, 1).load(_RIGHT)
+    blocks = space.inverses.slice(FIRST, _HALF)
+    transposed = blocks.load(_WARP)
+    half_way = to_half(_times(blocks.permute([1, 0]).load(_LEFT), negated, None))
+    corner = to_half(_times(transposed, half_way.permute([1, 0]), None))
+    above = row_index(_HALF, _WARP) // _BLOCK < column_index(_HALF, _WARP) // _BLOCK
+    return gl.where(above, corner, transposed).permute([1, 0])
+
+
+@gluon.jit
+def solve(products: gl.tensor, space: Workspace) -> gl.tensor:
+    """T above P T, from -L above P."""
+    space.products.store(to_half(products))
+    space.blocks.store(_diagonal_blocks(products))
+    i, j = row_index(2 * C, accumulator(C)), column_index(C, accumulator(C))
+    left, right = column_halves(products * (i // C).to(gl.float32) + (i == j).to(gl.float32), _WARP)
+    _invert_blocks(space)
+    first, second = _invert_half(space, 0), _invert_half(space, _HALF)
+    corner = space.products.slice(_HALF, _HALF, 0).slice(0, _HALF, 1).load(_RIGHT)
+    right = _times(to_half(right), second, None)
+    left = _times(to_half(_times(to_half(right), corner, left)), first, None)
+    return side_by_side(left, right, accumulator(C))

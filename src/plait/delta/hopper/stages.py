@@ -1,0 +1,93 @@
+"""The ring of chunks in shared memory: what a stage holds, and how it passes between warpgroups."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from plait.core.hopper.primitives import allocate_barriers, swizzled, sync_warps, unswizzled
+
+C = gl.constexpr(32)  # tokens in a chunk
+D = gl.constexpr(128)  # channels of a key or value
+# KDA's readers are scaled up by 2^READER_SHIFT, which centres a chunk's decay in the range of bf16. Its state is held
+# scaled down by 2^STATE_SHIFT, so that their product stays in range.
+READER_SHIFT = gl.constexpr(115)
+STATE_SHIFT = gl.constexpr(64)
+
+
+class Stage(NamedTuple):
+    """One chunk or, with a leading axis on every member, the whole ring."""
+
+    readers: gl.shared_memory_descriptor  # [2 C, D]: keys above queries. KDA's decay from the chunk's start
+    writers: gl.shared_memory_descriptor  # [2 C, D]: KDA's keys decayed to its end, in two parts. GDN uses its keys
+    v: gl.shared_memory_descriptor  # [C, D]
+    solved: gl.shared_memory_descriptor  # [4 C, C]: T above P T, in two parts
+    factors: gl.shared_memory_descriptor  # [2 C]: for the state's product with each reader; negated for keys
+    decay: gl.shared_memory_descriptor  # [D], or [1] for GDN
+    loaded: gl.shared_memory_descriptor
+    ready: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def allocate_ring(DTYPE: gl.constexpr, PER_CHANNEL: gl.constexpr) -> Stage:
+    STAGES: gl.constexpr = 4 if PER_CHANNEL else 6
+    OPERAND: gl.constexpr = gl.bfloat16 if PER_CHANNEL else DTYPE
+    readers = gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D))
+    return Stage(
+        readers,
+        gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D)) if PER_CHANNEL else readers,
+        gl.allocate_shared_memory(DTYPE, [STAGES, C, D], swizzled(D)),
+        gl.allocate_shared_memory(OPERAND, [STAGES, 4 * C, C], swizzled(C)),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
+        gl.allocate_shared_memory(gl.float32, [STAGES, D if PER_CHANNEL else 1], unswizzled(1)),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 2),
+    )
+
+
+@gluon.jit
+def stage_of(ring: Stage, index: gl.tensor) -> Stage:
+    return Stage(
+        ring.readers.index(index),
+        ring.writers.index(index),
+        ring.v.index(index),
+        ring.solved.index(index),
+        ring.factors.index(index),
+        ring.decay.index(index),
+        ring.loaded.index(index),
+        ring.ready.index(index),
+        ring.free.index(index),
+    )
+
+
+@gluon.jit
+def step_on(ring: Stage, index: gl.tensor, parity: gl.tensor, STEP: gl.constexpr) -> gl.tuple:
+    """The stage STEP chunks later, and the parity of its lap."""
+    wraps = index + STEP >= ring.ready.shape[0]
+    return gl.where(wraps, index + STEP - ring.ready.shape[0], index + STEP), parity ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def retyped(tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The memory of a tile [2 C, D] as rows of another type."""
+    if tile.dtype == DTYPE:
+        return tile
+    else:
+        BITS: gl.constexpr = DTYPE.primitive_bitwidth
+        return tile._reinterpret(DTYPE, [2 * C * 16 // BITS, D], swizzled(D, BITS))
+
+
+@gluon.jit
+def publish() -> None:
+    """Makes what this warpgroup wrote to shared memory visible to all its warps, and to tensor cores."""
+    fence_async_shared()
+    sync_warps()
+
+
+@gluon.jit
+def release(stage: Stage) -> None:
+    sync_warps()
+    mbarrier.arrive(stage.free)
