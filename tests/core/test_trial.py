@@ -87,7 +87,8 @@ def test_a_wrong_kernel_never_sees_the_callers_tensors(kernel, name, factor):
 
 
 def test_a_failure_to_compile_is_a_reason(kernel):
-    kernel.side_effect = RuntimeError("at 3:4:\n    gl.barrier()\nno such builtin")
+    kernel.side_effect = ValueError("at 1:0:\n    helper()\n    ^")
+    kernel.side_effect.__cause__ = RuntimeError("at 3:4:\n    gl.barrier()\nno such builtin")
     with pytest.warns(plait.FallbackWarning):
         assert "(RuntimeError: no such builtin)" in checked_choice().passed_over["hopper"]
 

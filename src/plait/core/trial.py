@@ -28,6 +28,14 @@ def variant_of(call: Any) -> Hashable:
     return call[0].device, is_batch_invariant(), fields
 
 
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each device function, and quotes source before it says what is wrong."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line}"
+
+
 def why_differs(
     sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
 ) -> str | None:
@@ -39,9 +47,7 @@ def why_differs(
     except torch.OutOfMemoryError:  # says nothing about the kernel, and the verdict is kept
         raise
     except Exception as error:
-        # A compilation error quotes source first, and ends with its cause.
-        cause = str(error).strip().rpartition("\n")[2]
-        return f"the kernel fails on Triton {untested_triton()} ({type(error).__name__}: {cause})"
+        return f"the kernel fails on Triton {untested_triton()} ({_root_cause(error)})"
     portable(twin)
     for name, x in written.items():
         expected = getattr(twin, name).float()
