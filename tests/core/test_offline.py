@@ -8,27 +8,33 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.core.offline import TARGETS
+from tests.core.offline_gluon import read_log
+from tests.core.spills import SPILLS
 from tests.support import needs_package_index
 
 ROOT = Path(__file__).parents[2]
 
 
-def offline(*arguments, **overrides):
+def offline(*arguments, module="offline", **overrides):
     """In a process of its own, since this one's Triton may be the interpreter."""
     settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.core.offline", *arguments]
+    command = [sys.executable, "-m", f"tests.core.{module}", *arguments]
     process = subprocess.run(command, cwd=ROOT, env=settings | overrides, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 
 
+def kernels_in(folder):
+    sources = (path.read_text() for path in ROOT.glob(f"src/plait/*/{folder}/*.py"))
+    return {name for source in sources for name in re.findall(r"^@kernel\ndef (\w+)", source, re.MULTILINE)}
+
+
 def check_compiles(target, **overrides):
     used = offline(target, **overrides)
-    sources = (path.read_text() for path in ROOT.glob("src/plait/*/portable/*.py"))
-    kernels = {name for source in sources for name in re.findall(r"^@kernel\ndef (\w+)", source, re.MULTILINE)}
-    assert {name for case in used.values() for name in case} >= kernels != set()
+    assert {name for case in used.values() for name in case} >= kernels_in("portable") != set()
     assert 0 < max(kernel["shared"] for case in used.values() for kernel in case.values()) <= TARGETS[target][1]
     for label in ("paged prefill", "paged decode", "decode 128"):
         assert used[label]["flash_kernel"]["narrow loads"] < 8, f"{label} loads its keys one element at a time"
@@ -39,14 +45,50 @@ def test_every_kernel_compiles_within_shared_memory(target):
     check_compiles(target)
 
 
+@pytest.fixture(scope="module", params=["triton==3.8.*", "triton"], ids=["3.8", "newest"])
+def later_triton(request, tmp_path_factory):
+    """The folder that it is installed in."""
+    folder = str(tmp_path_factory.mktemp("triton"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, request.param], check=True)
+    return folder
+
+
 @needs_package_index
-@pytest.mark.parametrize("requirement", ["triton==3.8.*", "triton"], ids=["3.8", "newest"])
-def test_later_versions_of_triton_compile_them_too(requirement, tmp_path):
-    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, requirement], check=True)
-    check_compiles("sm90", PYTHONPATH=str(tmp_path))
+def test_later_versions_of_triton_compile_them_too(later_triton):
+    check_compiles("sm90", PYTHONPATH=later_triton)
 
 
-def test_new_lengths_and_batch_sizes_compile_nothing():
-    report = offline("sm90", "--warm-up")
+def check_gluon(later, **overrides):
+    used = offline(module="offline_gluon", **overrides)
+    compiled = [kernel for case in used.values() for kernel in case]
+    assert {kernel["name"] for kernel in compiled} >= kernels_in("hopper") != set()
+    assert not {label: remarks for label, case in used.items() for kernel in case if (remarks := kernel["serialised"])}
+    spilled = {label: [kernel["spilled"] for kernel in case] for label, case in used.items()}
+    allowed = {label: columns[later] for label, columns in SPILLS.items()}
+    within = (x <= limit for label in spilled for x, limit in zip(spilled[label], allowed[label], strict=True))
+    assert all(within), f"the kernels spill {spilled}, which is more than tests/core/spills.py records"
+
+
+def test_gluon_kernels_neither_serialise_nor_spill_more():
+    check_gluon(later=not triton.__version__.startswith("3.6."))
+
+
+@needs_package_index
+def test_gluon_kernels_on_later_versions_of_triton(later_triton):
+    check_gluon(later=True, PYTHONPATH=later_triton)
+
+
+def test_the_assemblers_log_is_understood():
+    remark = (
+        "ptxas info    : (C7512) Potential Performance Loss: wgmma.mma_async instructions are serialized due to "
+        "insufficient register resources for the function 'fused_kernel'"
+    )
+    log = f"{remark}\n    96 bytes stack frame, 152 bytes spill stores, 160 bytes spill loads"
+    assert read_log(log) == {"spilled": 152, "serialised": [remark]}
+
+
+@pytest.mark.parametrize(("module", "target"), [("offline", ["sm90"]), ("offline_gluon", [])], ids=["triton", "gluon"])
+def test_new_lengths_and_batch_sizes_compile_nothing(module, target):
+    report = offline(*target, "--warm-up", module=module)
     assert report["launches"] > 32
     assert report["new"] == []

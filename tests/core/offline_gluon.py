@@ -1,0 +1,87 @@
+"""Compiles the Hopper kernels without a GPU. `python -m tests.core.offline_gluon [CASE...]` prints what ptxas says.
+
+With `--warm-up` it prints what new lengths compile instead.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from triton.backends.nvidia.compiler import get_ptxas
+
+import plait
+from tests.core.offline import empty, index, offline
+
+WHOLE, SPLIT = 512, 4096  # tokens
+
+
+def prefill(kind, tokens=WHOLE, requests=2, heads=(2, 4), dtype=torch.bfloat16, states=False):
+    key_heads, value_heads = heads
+    channels, state = () if kind == "gdn" else (128,), (value_heads, 128, 128)
+    shapes = [(key_heads, 128), (key_heads, 128), (value_heads, 128), (value_heads, *channels), (value_heads,)]
+    bound = -5.0 if kind == "bounded kda" else None
+    plait.delta_prefill(
+        *(empty(tokens, *shape, dtype=dtype) for shape in shapes),
+        torch.empty(3, *state),
+        cu_seqlens=index(requests + 1),
+        slots=index(requests),
+        has_state=index(requests),
+        gate=plait.Gate(torch.empty(value_heads), torch.empty(value_heads, *channels), bound),
+        beta_gate="sigmoid",
+        chunk_states=empty(10, *state, dtype=dtype) if states else None,
+        snapshot=plait.Snapshot(torch.empty(requests, *state), index(requests)) if states else None,
+    )
+
+
+# A kernel takes long to compile, so the rarer options share a case.
+CASES = {
+    "gdn, split": lambda: prefill("gdn", SPLIT),
+    "bounded kda, split": lambda: prefill("bounded kda", SPLIT),
+    "unbounded kda": lambda: prefill("kda"),
+    "bounded kda, fp16, states": lambda: prefill("bounded kda", dtype=torch.float16, states=True),
+}
+
+
+def assemble(kernel):
+    """Triton drops ptxas's remarks, so the PTX is assembled once more to read them."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def read_log(log):
+    return {
+        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        # C7512 is one of ten remarks that give different causes for the same loss, so this goes by their words.
+        "serialised": [line for line in log.splitlines() if re.search(r"wgmma.*seriali[sz]ed", line)],
+    }
+
+
+def usage_by_case(launched, labels):
+    used = {}
+    for label in labels or CASES:
+        launched.clear()
+        CASES[label]()
+        used[label] = [{"name": kernel.name, **read_log(assemble(kernel))} for kernel in launched]
+    return used
+
+
+def compiled_after_warm_up(launched):
+    """Warms up on one batch that is split, and then changes the lengths, the batch size and the head counts."""
+    prefill("gdn", SPLIT)
+    warm = {kernel.hash for kernel in launched}
+    launched.clear()
+    for step in range(32):
+        prefill("gdn", 1 + 5 * step**2, 1 + step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
+    return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
+
+
+if __name__ == "__main__":
+    with offline("sm90", "hopper") as kernels, plait.batch_invariant(False):
+        report = compiled_after_warm_up(kernels) if "--warm-up" in sys.argv else usage_by_case(kernels, sys.argv[1:])
+    print(json.dumps(report, indent=1))
