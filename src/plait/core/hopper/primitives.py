@@ -126,7 +126,20 @@ def to_half(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def pick(x: gl.tensor, chosen: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     """The one `chosen` entry along an axis. This is free if the choice is among a thread's registers."""
-    return gl.sum(gl.where(chosen, x, -0.0), AXIS)
+    return gl.sum(gl.where(chosen, x.to(gl.int32, bitcast=True), 0), AXIS).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def fresh(x: gl.tensor) -> gl.tensor:
+    """x, hidden from the compiler. It would compute what follows from x before a loop, and then spill it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def offset_columns(rows: gl.tensor, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """(i, j) that compare as `rows` and a product's column numbers do, with j known at compile time."""
+    columns = column_index(COLUMNS, LAYOUT)
+    return fresh(rows) - (columns & 6), columns & ~6
 
 
 @gluon.jit

@@ -12,12 +12,14 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from plait.core.hopper.primitives import (
     accumulator,
     axis_index,
-    column_halves,
+    for_rows,
+    fresh,
+    to_half,
     column_index,
     pick,
     reciprocal,
@@ -59,20 +61,24 @@ def _read(rows: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _write(rows: gl.shared_memory_descriptor, x: gl.tensor) -> None:
-    rows.store(x.to(rows.dtype).reshape([C, D]))
+def _write(tile: gl.shared_memory_descriptor, upper: gl.tensor, lower: gl.tensor | None) -> None:
+    """Both halves of a tile at once, since Triton would put a barrier between two stores."""
+    upper = upper.to(tile.dtype).reshape([C, D])
+    if lower is None:
+        tile.slice(0, C).store(upper)
+    else:
+        tile.store(gl.join(upper, lower.to(tile.dtype).reshape([C, D])).permute([2, 0, 1]).reshape([2 * C, D]))
 
 
 @gluon.jit
 def _write_parts(tile: gl.shared_memory_descriptor, x: gl.tensor) -> None:
     most, rest = two_parts(x, tile.dtype)
-    _write(tile.slice(0, C), most)
-    _write(tile.slice(C, C), rest)
+    _write(tile, most, rest)
 
 
 @gluon.jit
 def _unit_rows(raw: gl.shared_memory_descriptor, units: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.tensor:
-    rows = widen(raw.slice(FIRST, C).load(_FLAT)) * units.slice(FIRST, C).load(gl.SliceLayout(1, _FLAT))[:, None]
+    rows = widen(raw.slice(FIRST, C).load(_FLAT)) * for_rows(units.slice(FIRST, C), _FLAT)
     return relabel(rows.reshape([BLOCKS, _BLOCK, D]), _TILE)
 
 
@@ -97,17 +103,16 @@ def _softplus(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def sum_gates(
-    stage: Stage,
+    raw: gl.shared_memory_descriptor,
     gates: Gates,
-    DTYPE: gl.constexpr,
     gate: Gate,
     present: gl.tensor,
     totals: gl.shared_memory_descriptor,
     MILD: gl.constexpr,
 ) -> gl.tensor:
     """The running sum of the gates within each block, in base 2. Each block's total goes to `totals`."""
-    g = widen(_read(retyped(stage.writers, DTYPE).slice(0, C)))
-    inside = _index(BLOCKS, 0) * _BLOCK + _index(_BLOCK, 1) < present
+    g = widen(_read(raw))
+    inside = _index(_BLOCK, 1) < present - _index(BLOCKS, 0) * _BLOCK
     if not gates.raw:
         g *= LOG2_E
     elif gates.lower_bound is None:
@@ -122,43 +127,47 @@ def sum_gates(
 
 
 @gluon.jit
-def _sum_before(totals: gl.tensor, block: gl.tensor) -> gl.tensor:
-    return gl.sum(totals * (_index(BLOCKS, 1) < block).to(gl.float32), 1)[:, None, :]
+def _sum_before(totals: gl.shared_memory_descriptor, block: gl.tensor) -> gl.tensor:
+    earlier = _index(BLOCKS, 1) < block
+    return gl.sum(totals.load(gl.SliceLayout(0, _TILE))[None, :, :] * earlier.to(gl.float32), 1)[:, None, :]
 
 
 @gluon.jit
-def _far_products(
+def _blocks_apart() -> gl.tensor:
+    """For each entry of A above P: 0 within a block, 1 within a pair of blocks, and more beyond."""
+    rows = fresh(row_index(2 * C, accumulator(C)) % C // _BLOCK)
+    return rows ^ (column_index(C, accumulator(C)) // _BLOCK)
+
+
+@gluon.jit
+def _find_far_products(
     stage: Stage,
-    raw: gl.shared_memory_descriptor,
     units: gl.shared_memory_descriptor,
     summed: gl.tensor,
-    totals: gl.tensor,
+    totals: gl.shared_memory_descriptor,
+    far: gl.shared_memory_descriptor,
     QUERIES: gl.constexpr,
-) -> gl.tensor:
-    """A above P, right for tokens in different blocks."""
-    tile, block = retyped(stage.writers, gl.float16), _index(BLOCKS, 0)
-    i, j = row_index(2 * C, accumulator(C)) % C, column_index(C, accumulator(C))
-    far = gl.zeros([2 * C, C], gl.float16, accumulator(C))
-    for level in gl.static_range(2):
-        middle = block & -(2 << level) | (1 << level)
+) -> None:
+    """Leaves A above P in `far`, right for tokens in different blocks."""
+    raw, tile, block = retyped(stage.readers, stage.v.dtype), retyped(stage.writers, gl.float16), _index(BLOCKS, 0)
+    span = 1
+    while span < BLOCKS:
+        middle = block & -2 * span | span
         factor = gl.exp2(-gl.abs(summed + (_sum_before(totals, block) - _sum_before(totals, middle))))
-        sync_warps()
-        _write(tile.slice(0, C), _unit_rows(raw, units, 0) * factor)
-        if QUERIES:
-            _write(tile.slice(C, C), _unit_rows(raw, units, C) * factor)
+        _write(tile, _unit_rows(raw, units, 0) * factor, _unit_rows(raw, units, C) * factor if QUERIES else None)
         publish()
         nothing = gl.zeros([2 * C, C], gl.float32, accumulator(C))
         products = warpgroup_mma(tile, tile.slice(0, C).permute([1, 0]), nothing, use_acc=False)
-        far = gl.where((i ^ j) // (_BLOCK << level) == 1, products.to(gl.float16), far)
-    sync_warps()
-    return far
+        far.store(to_half(gl.where(_blocks_apart() >= span, products, far.load(accumulator(C)).to(gl.float32))))
+        sync_warps()
+        span *= 2
 
 
 @gluon.jit
 def decayed_products(
     stage: Stage,
     summed: gl.tensor,
-    block_totals: gl.shared_memory_descriptor,
+    totals: gl.shared_memory_descriptor,
     units: gl.shared_memory_descriptor,
     spare: gl.shared_memory_descriptor,
     MILD: gl.constexpr,
@@ -169,43 +178,39 @@ def decayed_products(
     `units` has the factors that give the rows of k and q unit length. With similar keys, T leaves little of A but the
     rounding of k_j, and the state would collect the rounding of the writers. So both go in as two parts.
     """
-    raw = retyped(stage.readers, stage.v.dtype)
-    totals = block_totals.load(gl.SliceLayout(0, _TILE))
-    whole = gl.sum(totals, 0)
-    totals = totals[None, :, :]
-    start = _sum_before(totals, _index(BLOCKS, 0))
-    reference = gl.zeros_like(start)
+    raw, block = retyped(stage.readers, stage.v.dtype), _index(BLOCKS, 0)
     if not MILD:
-        steep = gl.min(whole, 0) < -_WIDEST_FALL
+        steep = gl.min(gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0), 0) < -_WIDEST_FALL
         if steep:
-            spare.store(_far_products(stage, raw, units, summed, totals, QUERIES))
-            reference = gl.ceil(start)  # a whole number, so that taking it out again rounds nothing
+            _find_far_products(stage, units, summed, totals, spare, QUERIES)
+    start, whole = _sum_before(totals, block), gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0)
+    stage.decay.store(gl.exp2(whole))
+    shift = gl.zeros_like(start) + READER_SHIFT
+    if not MILD:  # a whole number, so that taking it out again rounds nothing
+        shift -= gl.where(steep, gl.ceil(start), 0.0)
+    to_end = whole[None, :][None, :, :] + shift
 
-    falling = gl.exp2(summed + (start - reference + READER_SHIFT))
-    key = _unit_rows(raw, units, 0)
-    if QUERIES:
-        _write(stage.readers.slice(C, C), _unit_rows(raw, units, C) * falling)
-    _write(stage.readers.slice(0, C), key * falling)
+    falling, key = gl.exp2(summed + (start + shift)), _unit_rows(raw, units, 0)
+    _write(stage.readers, key * falling, _unit_rows(raw, units, C) * falling if QUERIES else None)
     rising = key * reciprocal(falling)
     _write_parts(stage.writers, rising)
-    stage.decay.store(gl.exp2(whole))
     publish()
-    nothing = gl.zeros([2 * C, 2 * C], gl.float32, accumulator(2 * C))
-    most, rest = column_halves(
-        warpgroup_mma(stage.readers, stage.writers.permute([1, 0]), nothing, use_acc=False), accumulator(C)
-    )
-    products = most + rest
+    products = gl.zeros([2 * C, C], gl.float32, accumulator(C))
+    for first in gl.static_range(0, 2 * C, C):
+        part = stage.writers.slice(first, C).permute([1, 0])
+        products = warpgroup_mma(stage.readers, part, products, use_acc=first > 0, is_async=True)
+    products = warpgroup_mma_wait(0, deps=[products])
     sync_warps()
 
-    to_end = whole[None, :][None, :, :] - reference + READER_SHIFT
     if not MILD:
         if steep:
-            i, j = row_index(2 * C, accumulator(C)) % C, column_index(C, accumulator(C))
-            products = gl.where((i ^ j) < _BLOCK, products, spare.load(accumulator(C)).to(gl.float32))
-            from_start = gl.exp2(reference).to(gl.bfloat16)
-            for first in gl.static_range(0, 2 * C if QUERIES else C, C):
-                _write(stage.readers.slice(first, C), _read(stage.readers.slice(first, C)) * from_start)
+            products = gl.where(_blocks_apart() == 0, products, spare.load(accumulator(C)).to(gl.float32))
             to_end *= 0.5  # the whole factor could underflow where its product with a key does not
             rising *= gl.exp2(to_end)
     _write_parts(stage.writers, rising * gl.exp2(to_end))
+    if not MILD:
+        if steep:
+            from_start = gl.exp2(gl.ceil(_sum_before(totals, block))).to(gl.bfloat16)
+            keys = _read(stage.readers.slice(0, C)) * from_start
+            _write(stage.readers, keys, _read(stage.readers.slice(C, C)) * from_start if QUERIES else None)
     return products

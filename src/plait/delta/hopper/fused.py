@@ -7,11 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from plait.core.hopper.primitives import kernel
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View
-from plait.delta.hopper.loads import Source
+from plait.delta.hopper.loads import Source, start_loading
 from plait.delta.hopper.plan import Piece, read_piece
-from plait.delta.hopper.prepare import allocate_notes, prepare_chunks
+from plait.delta.hopper.prepare import PREPARERS, allocate_notes, prepare_chunks
 from plait.delta.hopper.scan import ROWS, Target, scan_chunks
-from plait.delta.hopper.stages import Stage, allocate_ring
+from plait.delta.hopper.stages import C, Stage, allocate_ring, stage_of
 from plait.delta.portable.gates import Gates
 from plait.delta.portable.states import States
 
@@ -32,10 +32,12 @@ def _share_out(
     OUTPUT: gl.constexpr,
 ) -> None:
     PER_CHANNEL: gl.constexpr = gates.per_channel
+    for chunk in range(gl.minimum(gl.cdiv(source.length, C), ring.ready.shape[0] if PER_CHANNEL else PREPARERS)):
+        start_loading(stage_of(ring, chunk), source, chunk * C, PER_CHANNEL, OUTPUT)
     gl.warp_specialize(
         [
-            (scan_chunks, (ring, target, 0, PER_CHANNEL, OUTPUT)),
-            (scan_chunks, (ring, target, ROWS, PER_CHANNEL, OUTPUT)),
+            (scan_chunks, (ring, source, target, 0, PER_CHANNEL, OUTPUT)),
+            (scan_chunks, (ring, source, target, ROWS, PER_CHANNEL, OUTPUT)),
             (prepare_chunks, (ring, allocate_notes(PER_CHANNEL), source, gates, scale, 0, NORMALIZE, MILD, OUTPUT)),
             (prepare_chunks, (ring, allocate_notes(PER_CHANNEL), source, gates, scale, 1, NORMALIZE, MILD, OUTPUT)),
         ],

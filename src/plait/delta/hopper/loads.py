@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from plait.core.hopper.primitives import row_index, start_copy, unswizzled
+from plait.core.hopper.primitives import row_index, start_copy, swizzled, unswizzled
 from plait.core.portable.descriptors import as_describable
 from plait.delta.hopper.stages import C, D, Stage, publish
 
@@ -29,43 +29,60 @@ class Source(NamedTuple):
     key_head: gl.tensor
 
 
-def describe_rows(x: Tensor) -> TensorDescriptor:
-    """Of x [batch, tokens, heads, D]. Made on the host, it costs a block nothing, but knows no request's end."""
+def describe_rows(x: Tensor, whole: bool) -> TensorDescriptor:
+    """A chunk of x [batch, tokens, heads, D], `whole` or one strip of it.
+
+    Made on the host, a descriptor costs a block nothing, but knows no request's end.
+    """
     layout = gl.NVMMASharedLayout(_BOX_BYTES.value, 8 * x.element_size(), 4)
-    return TensorDescriptor.from_tensor(
-        as_describable(x), [1, C.value, 1, _BOX_BYTES.value // x.element_size()], layout
-    )
+    width = D.value if whole else _BOX_BYTES.value // x.element_size()
+    return TensorDescriptor.from_tensor(as_describable(x), [1, C.value, 1, width], layout)
 
 
 @gluon.jit
-def _copy(
-    rows: tma.tensor_descriptor,
-    first: gl.tuple,
-    tile: gl.shared_memory_descriptor,
-    loaded: gl.shared_memory_descriptor,
-    PART: gl.constexpr,
-) -> None:
-    """Starts to fill rows PART * C to (PART + 1) * C of a tile."""
+def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     WIDTH: gl.constexpr = rows.block_shape[3]
-    PARTS: gl.constexpr = tile.shape[0] * tile.dtype.primitive_bitwidth // rows.dtype.primitive_bitwidth // C
-    boxes = tile._reinterpret(rows.dtype, [PARTS * D // WIDTH, 1, C, 1, WIDTH], rows.layout)
-    for strip in gl.static_range(D // WIDTH):
-        start_copy(rows, [first[0], first[1], first[2], strip * WIDTH], loaded, boxes.index(strip * PARTS + PART))
+    COUNT: gl.constexpr = tile.numel * 16 // rows.dtype.primitive_bitwidth // (C * WIDTH)
+    return tile._reinterpret(rows.dtype, [COUNT, 1, C, 1, WIDTH], rows.layout)
 
 
 @gluon.jit
 def start_loading(
-    stage: Stage, source: Source, chunk: gl.tensor, PER_CHANNEL: gl.constexpr, QUERIES: gl.constexpr
+    stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr, QUERIES: gl.constexpr
 ) -> None:
     BITS: gl.constexpr = 32 + 16 * QUERIES + source.g.dtype.primitive_bitwidth * PER_CHANNEL
-    token = source.start + chunk * C
+    row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
     mbarrier.expect(stage.loaded, C * D * BITS // 8)
-    _copy(source.k, (source.row, token, source.key_head), stage.readers, stage.loaded, 0)
-    if QUERIES:
-        _copy(source.q, (source.row, token, source.key_head), stage.readers, stage.loaded, 1)
+    for strip in gl.static_range(2):  # each has the keys above the queries
+        first = [row, token, source.key_head, strip * D // 2]
+        start_copy(source.k, first, stage.loaded, readers.index(2 * strip))
+        if QUERIES:
+            start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
-        _copy(source.g, (source.row, token, source.head), stage.writers, stage.loaded, 0)
-    _copy(source.v, (source.row, token, source.head), stage.v, stage.loaded, 0)
+        start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
+    start_copy(source.v, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.v, source.v).index(0))
+
+
+@gluon.jit
+def refill(
+    stage: Stage,
+    parity: gl.tensor,
+    source: Source,
+    offset: gl.tensor,
+    PER_CHANNEL: gl.constexpr,
+    QUERIES: gl.constexpr,
+) -> None:
+    """Loads the chunk at `offset`, if there is one, once the state has passed the stage in the lap of `parity`."""
+    if offset < source.length:
+        mbarrier.wait(stage.free, parity)
+        start_loading(stage, source, offset, PER_CHANNEL, QUERIES)
+
+
+@gluon.jit
+def raw_gates(stage: Stage, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """KDA's g [C, D], which arrives where the writers will go."""
+    BITS: gl.constexpr = DTYPE.primitive_bitwidth
+    return stage.writers._reinterpret(DTYPE, [32 // BITS, C, D], swizzled(D, BITS)).index(0)
 
 
 @gluon.jit

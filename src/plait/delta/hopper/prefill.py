@@ -71,9 +71,9 @@ def launch(call: PrefillCall) -> None:
         V=_DIM,
     )
 
-    q, k, v = map(describe_rows, (call.q, call.k, call.v))
+    q, k, v = describe_rows(call.q, whole=False), describe_rows(call.k, whole=False), describe_rows(call.v, whole=True)
     gates = gates_of(call)
-    g, gates = (describe_rows(call.g), gates._replace(g=None)) if is_per_channel(call) else (v, gates)
+    g, gates = (describe_rows(call.g, whole=True), gates._replace(g=None)) if is_per_channel(call) else (v, gates)
     inputs = (table, q, k, v, g, gates, view(out))
     carries = pool_view(call.q.new_empty(2 * later_pieces, heads, _DIM, _DIM, dtype=torch.float32))
     sizes = (call.scale, heads, heads // call.k.shape[2], span or 1)
@@ -91,6 +91,7 @@ def launch(call: PrefillCall) -> None:
         heads,
         K=_DIM,
         ROWS=_CHAIN_ROWS,
+        num_warps=8,
     )
     run(fused_kernel, (entries * heads,), device, *inputs, states, carries, *sizes, OUTPUT=True, **options)
     if out is not call.out:

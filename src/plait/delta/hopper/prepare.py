@@ -11,34 +11,40 @@ its lengths and decays go into the rows and columns of the small results.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from plait.core.hopper.primitives import (
     accumulator,
+    axis_index,
+    column_halves,
     column_index,
     for_columns,
     for_rows,
-    left_operand,
+    offset_columns,
+    pick,
     relabel,
     row_index,
     running_sum,
     two_parts,
     unswizzled,
-    widen,
 )
 from plait.core.portable.numerics import LOG2_E
 from plait.core.portable.views import View, fetch
 from plait.delta.hopper.channel_decay import BLOCKS, decayed_products, read_gate, sum_gates
-from plait.delta.hopper.loads import Source, finish_loading, start_loading
-from plait.delta.hopper.solve import Workspace, allocate_workspace, solve
+from plait.delta.hopper.loads import Source, finish_loading, raw_gates, refill
+from plait.delta.hopper.solve import Workspace, allocate_workspace, diagonal_blocks, solve
 from plait.delta.hopper.stages import READER_SHIFT, STATE_SHIFT, C, D, Stage, publish, retyped, stage_of, step_on
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, log_decay, step_size
 
 PREPARERS = gl.constexpr(2)
+_STRIDE = gl.constexpr(PREPARERS * C)  # tokens from one chunk of a preparer to its next
 _SMALL = gl.constexpr(accumulator(C.value))
-_LANES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # a token to a lane, for keys and queries
+# Per-token scalars are prepared for several chunks at once: [chunk, keys or queries, token], a chunk to a warp.
+_BATCH = gl.constexpr(4)
+_SCALARS = gl.constexpr(gl.BlockedLayout([1, 1, 1], [1, 1, 32], [4, 1, 1], [2, 1, 0]))
 
 
 class Notes(NamedTuple):
@@ -46,66 +52,75 @@ class Notes(NamedTuple):
 
     units: gl.shared_memory_descriptor  # the factor that gives a row unit length
     lengths: gl.shared_memory_descriptor  # the length that it should then count as having
-    beta: gl.shared_memory_descriptor
-    sums: gl.shared_memory_descriptor  # GDN: G in base 2. KDA: the total of each block of tokens
+    beta: gl.shared_memory_descriptor  # of a batch of chunks
+    sums: gl.shared_memory_descriptor  # GDN: their G in base 2. KDA: the total of each block of tokens
     space: Workspace
 
 
 @gluon.jit
 def allocate_notes(PER_CHANNEL: gl.constexpr) -> Notes:
-    SUMS: gl.constexpr = [BLOCKS, D] if PER_CHANNEL else [2 * C]
+    SUMS: gl.constexpr = [BLOCKS, D] if PER_CHANNEL else [_BATCH, 2 * C]
     return Notes(
         gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
         gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, SUMS, unswizzled(len(SUMS))),
+        gl.allocate_shared_memory(gl.float32, [_BATCH, 2 * C], unswizzled(2)),
+        gl.allocate_shared_memory(gl.float32, SUMS, unswizzled(2)),
         allocate_workspace(),
     )
 
 
 @gluon.jit
-def _refill(
-    ring: Stage,
-    index: gl.tensor,
-    parity: gl.tensor,
-    source: Source,
-    chunk: gl.tensor,
-    PER_CHANNEL: gl.constexpr,
-    QUERIES: gl.constexpr,
-) -> None:
-    """Loads the stage that this warpgroup prepared before `chunk`, as soon as the state has passed it."""
-    AHEAD: gl.constexpr = ring.ready.shape[0] - PREPARERS
-    if (chunk + AHEAD) * C < source.length:
-        index, parity = step_on(ring, index, parity, AHEAD)
-        stage = stage_of(ring, index)
-        mbarrier.wait(stage.free, parity ^ 1)  # passes at once on the first lap
-        start_loading(stage, source, chunk + AHEAD, PER_CHANNEL, QUERIES)
+def _batch_tokens(offset: gl.tensor) -> gl.tensor:
+    return offset + axis_index(_BATCH, 0, _SCALARS) * _STRIDE + axis_index(C, 2, _SCALARS)
 
 
 @gluon.jit
-def _fetch_scalars(x: View, source: Source, chunk: gl.tensor) -> gl.tensor:
-    token = chunk * C + column_index(C, _LANES) + gl.zeros([2, C], gl.int32, _LANES)
+def _fetch_scalars(x: View, source: Source, offset: gl.tensor) -> gl.tensor:
+    token = _batch_tokens(offset)
     return fetch(x, (source.row, source.start + token, source.head), token < source.length)
 
 
 @gluon.jit
-def _measure(rows: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """The `units` and `lengths` of keys above queries, which also go into the notes."""
-    wide = widen(rows)
-    squares = relabel(gl.sum(wide * wide, 1), gl.SliceLayout(1, _SMALL))
+def _note_scalars(batch: gl.shared_memory_descriptor, x: gl.tensor) -> None:
+    batch.store(gl.broadcast(x, axis_index(2, 1, _SCALARS))[0].reshape([_BATCH, 2 * C]))
+
+
+@gluon.jit
+def _scalars_of(batch: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    return batch._reinterpret(gl.float32, batch.shape, unswizzled(1)).index(turn)
+
+
+@gluon.jit
+def _start_products(stage: Stage, QUERIES: gl.constexpr) -> gl.tensor:
+    """The raw rows times each other. Tensor cores find their lengths far faster than other units would."""
+    N: gl.constexpr = 2 * C if QUERIES else C
+    rows, nothing = retyped(stage.readers, stage.v.dtype), gl.zeros([2 * C, N], gl.float32, accumulator(N))
+    return warpgroup_mma(rows, rows.slice(0, N).permute([1, 0]), nothing, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _measure(started: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr, QUERIES: gl.constexpr) -> gl.tuple:
+    """(the rows' products with the keys, their `units`, their `lengths`). The last two also go into the notes."""
+    products = warpgroup_mma_wait(0, deps=[started])
+    with_own = products
+    if QUERIES:
+        products, with_queries = column_halves(products, _SMALL)
+        with_own = gl.where(row_index(2 * C, _SMALL) < C, products, with_queries)
+    on_diagonal = row_index(2 * C, accumulator(8)) % 8 == column_index(8, accumulator(8))
+    squares = relabel(pick(diagonal_blocks(with_own), on_diagonal, 1), gl.SliceLayout(1, _SMALL))
     units = gl.rsqrt(squares + (NORM_EPS if NORMALIZE else 1e-30))
     notes.units.store(units)
     if NORMALIZE:
-        return units[:, None], 1.0
+        return products, units[:, None], 1.0
     else:
         lengths = (squares + 1e-30) * units
         notes.lengths.store(lengths)
-        return units[:, None], lengths[:, None]
+        return products, units[:, None], lengths[:, None]
 
 
 @gluon.jit
 def _bring_near_unit_length(stage: Stage, units: gl.tensor) -> gl.tensor:
-    """Scales fp16 readers by powers of two, lest the updates that go with them leave fp16. Returns what is left to do."""
+    """Scales fp16 readers by powers of two, lest their updates leave its range. Returns the rest of `units`."""
     powers = (units.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True)
     rows = stage.readers.load(accumulator(D)).to(gl.float32) * relabel(powers, accumulator(D))
     stage.readers.store(rows.to(gl.float16))
@@ -125,65 +140,58 @@ def prepare_chunks(
     QUERIES: gl.constexpr,
 ) -> None:
     PER_CHANNEL: gl.constexpr = gates.per_channel
-    for early in gl.static_range(FIRST, ring.ready.shape[0] - PREPARERS, PREPARERS):
-        if early * C < source.length:
-            start_loading(stage_of(ring, early), source, early, PER_CHANNEL, QUERIES)
-    beta = _fetch_scalars(gates.beta, source, FIRST)
+    raw_beta = _fetch_scalars(gates.beta, source, FIRST * C)
     if PER_CHANNEL:
         gate = read_gate(gates, source.head)
     else:
-        g = _fetch_scalars(gates.g, source, FIRST)
-    i, j = row_index(2 * C, _SMALL), column_index(C, _SMALL)
+        raw_g = _fetch_scalars(gates.g, source, FIRST * C)
+    row = row_index(2 * C, _SMALL)
+    is_key = row < C
 
-    index, parity = gl.to_tensor(FIRST), 0
-    for chunk in range(FIRST, gl.cdiv(source.length, C), PREPARERS):
-        stage, present = stage_of(ring, index), source.length - chunk * C
-        inside = column_index(C, _LANES) < present
-        steps = gl.where(inside, step_size(gates, beta.to(gl.float32)), 0.0)
-        beta = _fetch_scalars(gates.beta, source, chunk + PREPARERS)
-        if not PER_CHANNEL:
-            summed = running_sum(
-                gl.where(inside, bounded(log_decay(gates, g.to(gl.float32), source.head, 0, True)), 0.0) * LOG2_E, 1
-            )
-            g = _fetch_scalars(gates.g, source, chunk + PREPARERS)
+    index, parity, turn = gl.to_tensor(FIRST), 0, 0
+    for offset in tl.range(FIRST * C, source.length, _STRIDE, disable_licm=PER_CHANNEL):
+        if turn == 0:
+            inside = _batch_tokens(offset) < source.length
+            _note_scalars(notes.beta, gl.where(inside, step_size(gates, raw_beta.to(gl.float32)), 0.0))
+            raw_beta = _fetch_scalars(gates.beta, source, offset + _BATCH * _STRIDE)
+            if not PER_CHANNEL:
+                g = bounded(log_decay(gates, raw_g.to(gl.float32), source.head, 0, True))
+                _note_scalars(notes.sums, running_sum(gl.where(inside, g, 0.0) * LOG2_E, 2))
+                raw_g = _fetch_scalars(gates.g, source, offset + _BATCH * _STRIDE)
+        stage, present, beta = stage_of(ring, index), source.length - offset, _scalars_of(notes.beta, turn)
         finish_loading(stage, parity, present, PER_CHANNEL)
+        started = _start_products(stage, QUERIES)
+        index, parity = step_on(ring, index, parity, PREPARERS)
 
-        rows = retyped(stage.readers, stage.v.dtype).load(left_operand(_SMALL))
         if PER_CHANNEL:
-            units, lengths = _measure(rows, notes, NORMALIZE)
-            notes.beta.store(steps.reshape([2 * C]))
-            summed = sum_gates(stage, gates, source.g.dtype, gate, present, notes.sums, MILD)
+            summed = sum_gates(raw_gates(stage, source.g.dtype), gates, gate, present, notes.sums, MILD)
+            _, _, lengths = _measure(started, notes, NORMALIZE, QUERIES)
             products = decayed_products(stage, summed, notes.sums, notes.units, notes.space.products, MILD, QUERIES)
-            _refill(ring, index, parity, source, chunk, PER_CHANNEL, QUERIES)
             reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
+            units = 1.0
         else:
-            nothing = gl.zeros([2 * C, C], gl.float32, _SMALL)
-            keys = stage.readers.slice(0, C).permute([1, 0])
-            products = warpgroup_mma(rows, keys, nothing, use_acc=False, is_async=True)
-            units, lengths = _measure(rows, notes, NORMALIZE)
-            notes.beta.store(steps.reshape([2 * C]))
-            notes.sums.store(summed.reshape([2 * C]))
-            so_far, whole = for_rows(notes.sums, _SMALL), for_rows(notes.sums.slice(C - 1, 1), _SMALL)
-            between = gl.exp2(so_far - for_columns(notes.sums.slice(0, C), _SMALL))
-            between *= for_columns(notes.units.slice(0, C), _SMALL)
-            products = warpgroup_mma_wait(0, deps=[products]) * between * units
+            refill(stage_of(ring, index), parity ^ 1, source, offset + _STRIDE, PER_CHANNEL, QUERIES)
+            products, units, lengths = _measure(started, notes, NORMALIZE, QUERIES)
+            sums = _scalars_of(notes.sums, turn)
+            so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)
+            products *= gl.exp2(so_far - for_columns(sums.slice(0, C), _SMALL))
+            products *= for_columns(notes.units.slice(0, C), _SMALL)
+            left = units
             if stage.readers.dtype == gl.float16:
-                units = _bring_near_unit_length(stage, units)
-            reading, writing = units * gl.exp2(so_far), units * gl.exp2(whole - so_far)
+                left = _bring_near_unit_length(stage, units)
+            reading, writing = left * gl.exp2(so_far), left * gl.exp2(whole - so_far)
             stage.decay.store(gl.exp2(whole).reshape([1]))
 
-        products *= gl.where(i < C, -for_rows(notes.beta, _SMALL) * lengths * lengths, 1.0)
-        solved = solve(gl.where(j < gl.where(i < C, i, i - C + 1), products, 0.0), notes.space)
-        lengths *= gl.where(i < C, 1.0, scale)
-        solved *= gl.where(i < C, writing, lengths) * for_columns(notes.beta.slice(0, C), _SMALL)
+        products *= gl.where(is_key, -for_rows(beta, _SMALL) * lengths * lengths, 1.0) * units
+        lengths *= gl.where(is_key, 1.0, scale)
+        stage.factors.store((reading * gl.where(is_key, -lengths, lengths)).reshape([2 * C]))
+        i, j = offset_columns(gl.where(is_key, row, row - C + 1), C, _SMALL)
+        solved = solve(gl.where(j < i, products, 0.0), notes.space)
+        solved = solved * gl.where(is_key, writing, lengths) * for_columns(beta.slice(0, C), _SMALL)
         if not NORMALIZE:
             solved *= for_columns(notes.lengths.slice(0, C), _SMALL)
         most, rest = two_parts(solved, stage.solved.dtype)
-        stage.solved.slice(0, 2 * C).store(most)
-        stage.solved.slice(2 * C, 2 * C).store(rest)
-        stage.factors.store((reading * gl.where(i < C, -lengths, lengths)).reshape([2 * C]))
+        stage.solved.store(gl.join(most, rest).permute([2, 0, 1]).reshape([4 * C, C]))
         publish()
         mbarrier.arrive(stage.ready)
-        if not PER_CHANNEL:
-            _refill(ring, index, parity, source, chunk, PER_CHANNEL, QUERIES)
-        index, parity = step_on(ring, index, parity, PREPARERS)
+        turn = (turn + 1) & (_BATCH - 1)

@@ -21,12 +21,15 @@ from plait.core.hopper.primitives import (
     relabel,
     row_index,
     swizzled,
+    sync_warps,
     two_parts,
     widen,
 )
 from plait.core.portable.views import View, at, load, store
+from plait.delta.hopper.chain import pack_transition
+from plait.delta.hopper.loads import Source, refill
 from plait.delta.hopper.plan import Piece
-from plait.delta.hopper.stages import STATE_SHIFT, C, D, Stage, release, stage_of, step_on
+from plait.delta.hopper.stages import STATE_SHIFT, C, D, Stage, stage_of, step_on
 from plait.delta.portable.states import SPACING, States
 
 ROWS = gl.constexpr(64)  # of the state, in one warpgroup
@@ -64,60 +67,66 @@ def _rows_of(tile: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.share
 @gluon.jit
 def _advance(
     state: gl.tensor,
+    operand: gl.tensor,
     stage: Stage,
     outbox: gl.shared_memory_descriptor,
-    target: Target,
-    offset: gl.tensor,
+    has_values: gl.tensor,
     FIRST: gl.constexpr,
     PER_CHANNEL: gl.constexpr,
     OUTPUT: gl.constexpr,
 ) -> gl.tensor:
-    OPERAND: gl.constexpr = stage.readers.dtype
-    operand = state.to(OPERAND)
+    """The state after a chunk. `operand` is the one before it, in 16 bits. The chunk's output goes to `outbox`."""
     read = _product(operand, stage.readers.permute([1, 0]) if OUTPUT else _rows_of(stage.readers, 0), None)
-    state *= for_columns(stage.decay, _STATE)
+    if not PER_CHANNEL:
+        state *= for_columns(stage.decay, _STATE)
     values = stage.v.slice(FIRST, ROWS, 1).permute([1, 0]).load(_SMALL)
+    factors = for_columns(stage.factors.slice(0, C), _SMALL)
     read = warpgroup_mma_wait(0, deps=[read])
     if OUTPUT:
         recalled, answer = column_halves(read, _SMALL)
         answer *= for_columns(stage.factors.slice(C, C), _SMALL)
     else:
-        recalled, values = read, gl.where(target.piece.carry % 2 == 0, values, gl.zeros_like(values))
-    residual = (widen(values) + recalled * for_columns(stage.factors.slice(0, C), _SMALL)).to(OPERAND)
+        recalled, values = read, gl.where(has_values, values, gl.zeros_like(values))
+    if PER_CHANNEL:  # only now are there registers for it
+        decay = for_columns(stage.decay, _STATE)
+    residual = (widen(values) + recalled * factors).to(operand.dtype)
 
     updates = _product(residual, _rows_of(stage.solved, 2 * C), None)
     updates = _product(residual, _rows_of(stage.solved, 0), updates)
     if OUTPUT:
         answer = _product(residual, _rows_of(stage.solved, C), answer)
+    if PER_CHANNEL:
+        state *= decay
+    if OUTPUT:
         updates, answer = warpgroup_mma_wait(0, deps=[updates, answer])
     else:
         updates = warpgroup_mma_wait(0, deps=[updates])
-    most, rest = two_parts(updates, OPERAND)
+    most, rest = two_parts(updates, operand.dtype)
 
+    state = _product(most, stage.writers.slice(0, C), state)
     if PER_CHANNEL:
         state = _product(most, stage.writers.slice(C, C), state)
     state = _product(rest, stage.writers.slice(0, C), state)
-    state = _product(most, stage.writers.slice(0, C), state)
     if OUTPUT:
-        piece = target.piece
-        outbox.permute([1, 0]).store(answer.to(outbox.dtype))
-        answer = outbox.permute([1, 0]).load(_OUTPUT)
-        token = column_index(C, _OUTPUT)
-        first = at(target.out, (piece.row, piece.start + offset, target.head, FIRST))
-        gl.store(
-            first + token.to(gl.int64) * target.out.strides[1] + row_index(ROWS, _OUTPUT),
-            answer,
-            token < piece.length - offset,
-        )
+        outbox.store(answer.to(outbox.dtype))
     return warpgroup_mma_wait(0, deps=[state])
 
 
 @gluon.jit
+def _send(answer: gl.tensor, target: Target, offset: gl.tensor, FIRST: gl.constexpr) -> None:
+    piece, token = target.piece, column_index(C, _OUTPUT)
+    first = at(target.out, (piece.row, piece.start + offset, target.head, FIRST))
+    cells = token.to(gl.int64) * target.out.strides[1] + row_index(ROWS, _OUTPUT)
+    gl.store(first + cells, answer, token < piece.length - offset)
+
+
+@gluon.jit
 def scan_chunks(
-    ring: Stage, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, OUTPUT: gl.constexpr
+    ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, OUTPUT: gl.constexpr
 ) -> None:
     """Without `OUTPUT`, this finds the piece's carry instead."""
     HELD_AS: gl.constexpr = 2.0**-STATE_SHIFT if PER_CHANNEL else 1.0
+    STAGES: gl.constexpr = ring.ready.shape[0]
     piece = target.piece
     rows, channels = FIRST + row_index(ROWS, _STATE), column_index(D, _STATE)
     cells = (target.head, rows, channels)
@@ -132,8 +141,8 @@ def scan_chunks(
             state = load(target.states.pool, (piece.first_slot,) + cells, None)
     state *= HELD_AS
 
-    outbox = gl.allocate_shared_memory(ring.v.dtype, [C, ROWS], swizzled(ROWS))
-    index, parity = 0, 0
+    outbox = gl.allocate_shared_memory(ring.v.dtype, [C, ROWS], swizzled(ROWS)).permute([1, 0])
+    index, parity, operand = 0, 0, state.to(ring.readers.dtype)
     for offset in range(0, piece.length, C):
         stage = stage_of(ring, index)
         if target.states.every_chunk is not None:
@@ -148,13 +157,22 @@ def scan_chunks(
             if offset == piece.snapshot_at:
                 store(target.states.snapshots, (piece.request,) + cells, state * (1 / HELD_AS), None)
         mbarrier.wait(stage.ready, parity)
-        state = _advance(state, stage, outbox, target, offset, FIRST, PER_CHANNEL, OUTPUT)
-        release(stage)
+        state = _advance(state, operand, stage, outbox, piece.carry % 2 == 0, FIRST, PER_CHANNEL, OUTPUT)
+        sync_warps()
+        mbarrier.arrive(stage.free)
+        if OUTPUT:
+            answer = outbox.load(_OUTPUT)
+        if PER_CHANNEL and FIRST > 0:
+            refill(stage, parity, source, offset + STAGES * C, PER_CHANNEL, OUTPUT)
+        operand = state.to(operand.dtype)
+        if OUTPUT:
+            _send(answer, target, offset, FIRST)
         index, parity = step_on(ring, index, parity, 1)
 
     state *= 1 / HELD_AS
     if not OUTPUT:
-        store(target.carries, (piece.carry,) + cells, state, None)
+        is_transition = (piece.number > 0) & (piece.carry % 2 == 1)
+        store(target.carries, (piece.carry,) + cells, gl.where(is_transition, pack_transition(state), state), None)
     if target.states.snapshots is not None:
         if piece.snapshot_at == piece.length:
             store(target.states.snapshots, (piece.request,) + cells, state, None)

@@ -15,7 +15,9 @@ from plait.core.hopper.primitives import (
     axis_index,
     column_halves,
     column_index,
+    fresh,
     left_operand,
+    offset_columns,
     pick,
     relabel,
     right_operand,
@@ -52,7 +54,8 @@ def allocate_workspace() -> Workspace:
 
 
 @gluon.jit
-def _diagonal_blocks(products: gl.tensor) -> gl.tensor:
+def diagonal_blocks(products: gl.tensor) -> gl.tensor:
+    """Of each of two square matrices, one above the other, the 8 entries of each row that lie around the diagonal."""
     left, right = column_halves(products, accumulator(_HALF))
     half = gl.where(row_index(2 * C, accumulator(_HALF)) & _HALF == 0, left, right)
     left, right = column_halves(half, accumulator(_BLOCK))
@@ -66,7 +69,7 @@ def _invert_blocks(space: Workspace) -> None:
     blocks = space.blocks._reinterpret(gl.float32, [2, C // _BLOCK, _BLOCK, _BLOCK], unswizzled(3))
     negated = blocks.index(0).load(GIVEN)
     block, column, row = axis_index(C // _BLOCK, 0, FOUND), axis_index(_BLOCK, 1, FOUND), axis_index(_BLOCK, 2, FOUND)
-    inverse = ((column == row) & (block >= 0)).to(gl.float32)
+    inverse = ((fresh(column) == row) & (block >= 0)).to(gl.float32)
     for step in gl.static_range(_BLOCK - 1):
         factors = relabel(pick(negated, axis_index(_BLOCK, 2, GIVEN) == step, 2), gl.SliceLayout(1, FOUND))
         known = pick(inverse, row == step, 2)[:, :, None]
@@ -100,12 +103,14 @@ def _invert_half(space: Workspace, FIRST: gl.constexpr) -> gl.tensor:
 def solve(products: gl.tensor, space: Workspace) -> gl.tensor:
     """T above P T, from -L above P."""
     space.products.store(to_half(products))
-    space.blocks.store(_diagonal_blocks(products))
-    i, j = row_index(2 * C, accumulator(C)), column_index(C, accumulator(C))
-    left, right = column_halves(products * (i // C).to(gl.float32) + (i == j).to(gl.float32), _WARP)
+    space.blocks.store(diagonal_blocks(products))
+    rows = row_index(2 * C, accumulator(C))
+    i, j = offset_columns(rows, C, accumulator(C))
+    left, right = column_halves(products * (rows // C).to(gl.float32) + (i == j).to(gl.float32), _WARP)
+    right = to_half(right)
     _invert_blocks(space)
     first, second = _invert_half(space, 0), _invert_half(space, _HALF)
     corner = space.products.slice(_HALF, _HALF, 0).slice(0, _HALF, 1).load(_RIGHT)
-    right = _times(to_half(right), second, None)
+    right = _times(right, second, None)
     left = _times(to_half(_times(to_half(right), corner, left)), first, None)
     return side_by_side(left, right, accumulator(C))

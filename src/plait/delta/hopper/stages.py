@@ -72,12 +72,11 @@ def step_on(ring: Stage, index: gl.tensor, parity: gl.tensor, STEP: gl.constexpr
 
 @gluon.jit
 def retyped(tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The memory of a tile [2 C, D] as rows of another type."""
+    """The memory of a tile [2 C, D] as another 16-bit type."""
     if tile.dtype == DTYPE:
         return tile
     else:
-        BITS: gl.constexpr = DTYPE.primitive_bitwidth
-        return tile._reinterpret(DTYPE, [2 * C * 16 // BITS, D], swizzled(D, BITS))
+        return tile._reinterpret(DTYPE, [2 * C, D], swizzled(D))
 
 
 @gluon.jit
@@ -85,9 +84,3 @@ def publish() -> None:
     """Makes what this warpgroup wrote to shared memory visible to all its warps, and to tensor cores."""
     fence_async_shared()
     sync_warps()
-
-
-@gluon.jit
-def release(stage: Stage) -> None:
-    sync_warps()
-    mbarrier.arrive(stage.free)
