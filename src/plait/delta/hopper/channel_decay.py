@@ -61,13 +61,10 @@ def _read(rows: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _write(tile: gl.shared_memory_descriptor, upper: gl.tensor, lower: gl.tensor | None) -> None:
+def _write(tile: gl.shared_memory_descriptor, upper: gl.tensor, lower: gl.tensor) -> None:
     """Both halves of a tile at once, since Triton would put a barrier between two stores."""
-    upper = upper.to(tile.dtype).reshape([C, D])
-    if lower is None:
-        tile.slice(0, C).store(upper)
-    else:
-        tile.store(gl.join(upper, lower.to(tile.dtype).reshape([C, D])).permute([2, 0, 1]).reshape([2 * C, D]))
+    halves = gl.join(upper.to(tile.dtype).reshape([C, D]), lower.to(tile.dtype).reshape([C, D]))
+    tile.store(halves.permute([2, 0, 1]).reshape([2 * C, D]))
 
 
 @gluon.jit
@@ -146,7 +143,6 @@ def _find_far_products(
     summed: gl.tensor,
     totals: gl.shared_memory_descriptor,
     far: gl.shared_memory_descriptor,
-    QUERIES: gl.constexpr,
 ) -> None:
     """Leaves A above P in `far`, right for tokens in different blocks."""
     raw, tile, block = retyped(stage.readers, stage.v.dtype), retyped(stage.writers, gl.float16), _index(BLOCKS, 0)
@@ -154,7 +150,7 @@ def _find_far_products(
     while span < BLOCKS:
         middle = block & -2 * span | span
         factor = gl.exp2(-gl.abs(summed + (_sum_before(totals, block) - _sum_before(totals, middle))))
-        _write(tile, _unit_rows(raw, units, 0) * factor, _unit_rows(raw, units, C) * factor if QUERIES else None)
+        _write(tile, _unit_rows(raw, units, 0) * factor, _unit_rows(raw, units, C) * factor)
         publish()
         nothing = gl.zeros([2 * C, C], gl.float32, accumulator(C))
         products = warpgroup_mma(tile, tile.slice(0, C).permute([1, 0]), nothing, use_acc=False)
@@ -171,7 +167,6 @@ def decayed_products(
     units: gl.shared_memory_descriptor,
     spare: gl.shared_memory_descriptor,
     MILD: gl.constexpr,
-    QUERIES: gl.constexpr,
 ) -> gl.tensor:
     """Writes the stage's readers, writers and decay. Returns A above P, with anything at all above their diagonals.
 
@@ -182,7 +177,7 @@ def decayed_products(
     if not MILD:
         steep = gl.min(gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0), 0) < -_WIDEST_FALL
         if steep:
-            _find_far_products(stage, units, summed, totals, spare, QUERIES)
+            _find_far_products(stage, units, summed, totals, spare)
     start, whole = _sum_before(totals, block), gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0)
     stage.decay.store(gl.exp2(whole))
     shift = gl.zeros_like(start) + READER_SHIFT
@@ -191,7 +186,7 @@ def decayed_products(
     to_end = whole[None, :][None, :, :] + shift
 
     falling, key = gl.exp2(summed + (start + shift)), _unit_rows(raw, units, 0)
-    _write(stage.readers, key * falling, _unit_rows(raw, units, C) * falling if QUERIES else None)
+    _write(stage.readers, key * falling, _unit_rows(raw, units, C) * falling)
     rising = key * reciprocal(falling)
     _write_parts(stage.writers, rising)
     publish()
@@ -212,5 +207,5 @@ def decayed_products(
         if steep:
             from_start = gl.exp2(gl.ceil(_sum_before(totals, block))).to(gl.bfloat16)
             keys = _read(stage.readers.slice(0, C)) * from_start
-            _write(stage.readers, keys, _read(stage.readers.slice(C, C)) * from_start if QUERIES else None)
+            _write(stage.readers, keys, _read(stage.readers.slice(C, C)) * from_start)
     return products

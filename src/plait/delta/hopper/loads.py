@@ -16,13 +16,14 @@ _BOX_BYTES = gl.constexpr(128)  # of a row. A swizzled tile is stored as strips 
 
 
 class Source(NamedTuple):
-    """The tokens of one piece and head."""
+    """The tokens of one run and head."""
 
     q: tma.tensor_descriptor
     k: tma.tensor_descriptor
     v: tma.tensor_descriptor
     g: tma.tensor_descriptor  # KDA's
     row: gl.tensor
+    value_row: gl.tensor
     start: gl.tensor
     length: gl.tensor
     head: gl.tensor
@@ -48,19 +49,18 @@ def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) ->
 
 @gluon.jit
 def start_loading(
-    stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr, QUERIES: gl.constexpr
+    stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr
 ) -> None:
-    BITS: gl.constexpr = 32 + 16 * QUERIES + source.g.dtype.primitive_bitwidth * PER_CHANNEL
+    BITS: gl.constexpr = 48 + source.g.dtype.primitive_bitwidth * PER_CHANNEL
     row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
     mbarrier.expect(stage.loaded, C * D * BITS // 8)
     for strip in gl.static_range(2):  # each has the keys above the queries
         first = [row, token, source.key_head, strip * D // 2]
         start_copy(source.k, first, stage.loaded, readers.index(2 * strip))
-        if QUERIES:
-            start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
+        start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
         start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
-    start_copy(source.v, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.v, source.v).index(0))
+    start_copy(source.v, [source.value_row, token, source.head, 0], stage.loaded, _as_boxes(stage.v, source.v).index(0))
 
 
 @gluon.jit
@@ -70,12 +70,11 @@ def refill(
     source: Source,
     offset: gl.tensor,
     PER_CHANNEL: gl.constexpr,
-    QUERIES: gl.constexpr,
 ) -> None:
     """Loads the chunk at `offset`, if there is one, once the state has passed the stage in the lap of `parity`."""
     if offset < source.length:
         mbarrier.wait(stage.free, parity)
-        start_loading(stage, source, offset, PER_CHANNEL, QUERIES)
+        start_loading(stage, source, offset, PER_CHANNEL)
 
 
 @gluon.jit

@@ -1,8 +1,10 @@
-"""Turns a batch into a table of pieces, on the device, and fills the output rows that no piece will compute.
+"""Turns a batch into tables of runs, on the device, and fills the output rows that no run will compute.
 
-A piece is a whole request or, of a request longer than two spans, one span. The table starts with an entry for each
-multiple of the span below the token count, since at most one piece that is not its request's first starts between two
-of them. Each request's first piece follows, the longest request first.
+A run takes one piece of tokens from one state to the next. Most requests are one piece. A long one is cut at multiples
+of the span, and `join` describes the two runs of each later piece, which start before its state is known.
+
+At most one later piece starts between two multiples of the span in the batch's tokens, which gives each a number
+without a prefix sum. The table has two entries for each number, and then each request's first piece, longest first.
 """
 
 from typing import NamedTuple
@@ -17,48 +19,49 @@ from plait.delta.portable.slots import filler, resumes
 from plait.delta.portable.states import SPACING, States, admit
 
 FILL_TOKENS = tl.constexpr(64)
+# A later piece has three carries: the state before it, and the results of its two runs.
+CARRIES = tl.constexpr(3)
+START, FROM_ZERO, TRANSITION = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
-class Piece(NamedTuple):
-    """An entry of the table. Of its slots and positions, -1 means none."""
+class Run(NamedTuple):
+    """An entry of a table. Of its slots, carries and positions, a negative one means none."""
 
-    length: tl.tensor  # -1 in an entry that is not used
+    length: tl.tensor  # negative in an entry that is not used
     request: tl.tensor
     row: tl.tensor
     start: tl.tensor
-    number: tl.tensor  # within its request
-    following: tl.tensor  # how many pieces of the request come after it
-    carry: tl.tensor  # where the state of a split request's piece comes from
-    first_slot: tl.tensor  # where the request's state comes from
-    last_slot: tl.tensor  # where the state goes after this piece
+    written: tl.tensor  # how many rows of output
+    first_slot: tl.tensor
+    first_carry: tl.tensor
+    last_slot: tl.tensor
+    last_carry: tl.tensor
     chunk_row: tl.tensor
-    snapshot_at: tl.tensor  # in tokens from the piece's start
+    snapshot_at: tl.tensor  # in tokens from `start`
+    # Only for `join`, in the entry that starts a later piece from zero:
+    joined: tl.tensor  # in a request's second piece, how many pieces have two runs; otherwise 0
+    final_slot: tl.tensor
 
 
-FIELDS = tl.constexpr(len(Piece._fields))
+FIELDS = tl.constexpr(len(Run._fields))
 
 
 @triton.jit
-def read_piece(table: tl.tensor, entry: tl.tensor) -> Piece:
+def read_run(table: tl.tensor, entry: tl.tensor) -> Run:
     fields = table + entry.to(tl.int64) * FIELDS
-    return Piece(
-        tl.load(fields),
-        tl.load(fields + 1),
-        tl.load(fields + 2),
-        tl.load(fields + 3),
-        tl.load(fields + 4),
-        tl.load(fields + 5),
-        tl.load(fields + 6),
-        tl.load(fields + 7),
-        tl.load(fields + 8),
-        tl.load(fields + 9),
-        tl.load(fields + 10),
-    )
+    return Run(*[tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12)])
+
+
+@triton.jit
+def _write_run(table: tl.tensor, entry: tl.tensor, run: Run) -> None:
+    for field in tl.static_range(FIELDS):
+        tl.store(table + entry.to(tl.int64) * FIELDS + field, run[field])
 
 
 @kernel
 def plan_kernel(
     table: tl.tensor,
+    reruns: tl.tensor | None,
     out: View,
     cu_seqlens: View | None,
     states: States,
@@ -66,25 +69,25 @@ def plan_kernel(
     tokens: int,
     heads: int,
     span: int,
+    longest_whole: int,
     later_pieces: int,
     pool_size: int,
     pad_slot: int,
     chunk_rows: int,
     V: tl.constexpr,
 ) -> None:
-    program, entries = tl.program_id(0), later_pieces + requests
+    """With `reruns`, each later piece gets a third run there, which gives all its results from its true state."""
+    program, pieces = tl.program_id(0), later_pieces + requests
     follow_previous_kernel()
 
     position = 0  # within its request: of the multiple of the span, or of the rows to fill
     if program < later_pieces:
         request, position = request_at(cu_seqlens, (program + 1).to(tl.int64) * span, requests, tokens)
-    elif program < entries:
+    elif program < pieces:
         request = program - later_pieces
     else:
-        request, _, _, _, _, _, position = find_tile(cu_seqlens, program - entries, requests, tokens, FILL_TOKENS, 1)
+        request, _, _, _, _, _, position = find_tile(cu_seqlens, program - pieces, requests, tokens, FILL_TOKENS, 1)
     row, start, length, valid = request_span(cu_seqlens, request, requests, tokens)
-    if program < later_pieces:
-        position -= start
 
     first_slot, last_slot, computed, harmless, snapshot_at, chunk_row = -1, -1, False, True, -1, 0
     if (request >= 0) & (request < requests):
@@ -95,38 +98,33 @@ def plan_kernel(
         )
         first_slot = tl.where(owned & resumes(states.has_state, request), slot, -1).to(tl.int32)
         last_slot = tl.where(owned & (length > 0), slot, -1).to(tl.int32)
+    is_split = length > longest_whole
 
-    if program >= entries:
+    if program >= pieces:
         if (not computed) & (position < length):
             rows = position + tl.arange(0, FILL_TOKENS)[:, None]
             blank = tl.zeros([FILL_TOKENS, V], tl.float32) + filler(harmless)
             for head in range(heads):
                 store(out, (row, start + rows, head, tl.arange(0, V)[None, :]), blank, rows < length)
-        return
-
-    entry, pieces, number = program, 1, tl.cdiv(position, span)
-    if (later_pieces > 0) & (length - span > span):
-        pieces = tl.cdiv(length, span)
-    if program < later_pieces:
-        computed &= (number > 0) & (number < pieces)
+    elif program >= later_pieces:
+        size = tl.where(computed, tl.where(is_split, span, length), -1)
+        second = ((row * tokens.to(tl.int64) + start) // span).to(tl.int32)
+        carry, last_slot = tl.where(is_split, second * CARRIES + START, -1), tl.where(is_split, -1, last_slot)
+        snapshot_at = tl.where(is_split & (snapshot_at >= span), -1, snapshot_at)
+        entry = 2 * later_pieces + rank_by_length(cu_seqlens, request, requests, tokens)
+        run = Run(size, request, row, start, size, first_slot, -1, last_slot, carry, chunk_row, snapshot_at, 0, -1)
+        _write_run(table, entry, run)
     else:
-        entry = later_pieces + rank_by_length(cu_seqlens, request, requests, tokens)
-    offset, last = number * span, number == pieces - 1
-    size = tl.where(last, length - offset, span)
-    second_entry = ((row * tokens.to(tl.int64) + start) // span).to(tl.int32)
-    snapshot_at -= offset
-    piece = Piece(
-        length=tl.where(computed, size, -1),
-        request=request,
-        row=row,
-        start=start + offset,
-        number=number,
-        following=pieces - 1 - number,
-        carry=tl.where(pieces == 1, -1, tl.where(number == 0, 2 * second_entry + 1, 2 * entry)),
-        first_slot=first_slot,
-        last_slot=tl.where(last, last_slot, -1),
-        chunk_row=chunk_row + offset // SPACING,
-        snapshot_at=tl.where(last | (snapshot_at < size), snapshot_at, -1),
-    )
-    for field in tl.static_range(FIELDS):
-        tl.store(table + entry.to(tl.int64) * FIELDS + field, piece[field])
+        offset = tl.cdiv(position - start, span) * span
+        size = tl.where(computed & is_split & (offset > 0) & (offset < length), tl.minimum(length - offset, span), -1)
+        last, joined = length - offset <= span, tl.where(offset == span, (length - 1) // span, 0)
+        start, carry, written = start + offset, program * CARRIES, size
+        if reruns is not None:
+            snapshot_at = tl.where(last | (snapshot_at < offset + span), snapshot_at - offset, -1)
+            chunk_row, last_slot = chunk_row + offset // SPACING, tl.where(last, last_slot, -1)
+            run = Run(size, request, row, start, size, -1, carry + START, last_slot, -1, chunk_row, snapshot_at, 0, -1)
+            _write_run(reruns, program, run)
+            size, written, joined, last_slot = tl.where(last, -1, size), 0, joined - 1, -1
+        for part in tl.static_range(2):
+            run = Run(size, request, row, start, written, -1, -1, -1, carry + 1 + part, -1, -1, joined, last_slot)
+            _write_run(table, 2 * program + part, run)

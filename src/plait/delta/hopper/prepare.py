@@ -91,21 +91,17 @@ def _scalars_of(batch: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.share
 
 
 @gluon.jit
-def _start_products(stage: Stage, QUERIES: gl.constexpr) -> gl.tensor:
+def _start_products(stage: Stage) -> gl.tensor:
     """The raw rows times each other. Tensor cores find their lengths far faster than other units would."""
-    N: gl.constexpr = 2 * C if QUERIES else C
-    rows, nothing = retyped(stage.readers, stage.v.dtype), gl.zeros([2 * C, N], gl.float32, accumulator(N))
-    return warpgroup_mma(rows, rows.slice(0, N).permute([1, 0]), nothing, use_acc=False, is_async=True)
+    rows, nothing = retyped(stage.readers, stage.v.dtype), gl.zeros([2 * C, 2 * C], gl.float32, accumulator(2 * C))
+    return warpgroup_mma(rows, rows.permute([1, 0]), nothing, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _measure(started: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr, QUERIES: gl.constexpr) -> gl.tuple:
+def _measure(started: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
     """(the rows' products with the keys, their `units`, their `lengths`). The last two also go into the notes."""
-    products = warpgroup_mma_wait(0, deps=[started])
-    with_own = products
-    if QUERIES:
-        products, with_queries = column_halves(products, _SMALL)
-        with_own = gl.where(row_index(2 * C, _SMALL) < C, products, with_queries)
+    products, with_queries = column_halves(warpgroup_mma_wait(0, deps=[started]), _SMALL)
+    with_own = gl.where(row_index(2 * C, _SMALL) < C, products, with_queries)
     on_diagonal = row_index(2 * C, accumulator(8)) % 8 == column_index(8, accumulator(8))
     squares = relabel(pick(diagonal_blocks(with_own), on_diagonal, 1), gl.SliceLayout(1, _SMALL))
     units = gl.rsqrt(squares + (NORM_EPS if NORMALIZE else 1e-30))
@@ -137,7 +133,6 @@ def prepare_chunks(
     FIRST: gl.constexpr,
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
-    QUERIES: gl.constexpr,
 ) -> None:
     PER_CHANNEL: gl.constexpr = gates.per_channel
     raw_beta = _fetch_scalars(gates.beta, source, FIRST * C)
@@ -160,18 +155,18 @@ def prepare_chunks(
                 raw_g = _fetch_scalars(gates.g, source, offset + _BATCH * _STRIDE)
         stage, present, beta = stage_of(ring, index), source.length - offset, _scalars_of(notes.beta, turn)
         finish_loading(stage, parity, present, PER_CHANNEL)
-        started = _start_products(stage, QUERIES)
+        started = _start_products(stage)
         index, parity = step_on(ring, index, parity, PREPARERS)
 
         if PER_CHANNEL:
             summed = sum_gates(raw_gates(stage, source.g.dtype), gates, gate, present, notes.sums, MILD)
-            _, _, lengths = _measure(started, notes, NORMALIZE, QUERIES)
-            products = decayed_products(stage, summed, notes.sums, notes.units, notes.space.products, MILD, QUERIES)
+            _, _, lengths = _measure(started, notes, NORMALIZE)
+            products = decayed_products(stage, summed, notes.sums, notes.units, notes.space.products, MILD)
             reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
             units = 1.0
         else:
-            refill(stage_of(ring, index), parity ^ 1, source, offset + _STRIDE, PER_CHANNEL, QUERIES)
-            products, units, lengths = _measure(started, notes, NORMALIZE, QUERIES)
+            refill(stage_of(ring, index), parity ^ 1, source, offset + _STRIDE, PER_CHANNEL)
+            products, units, lengths = _measure(started, notes, NORMALIZE)
             sums = _scalars_of(notes.sums, turn)
             so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)
             products *= gl.exp2(so_far - for_columns(sums.slice(0, C), _SMALL))

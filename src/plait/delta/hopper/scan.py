@@ -1,4 +1,4 @@
-"""The warpgroups that carry the state. Each holds half of its rows in registers, through all of a piece.
+"""The warpgroups that carry the state. Each holds half of its rows in registers, through all of a run.
 
     R^T = V^T - S K^T        U^T = R^T T^T        O^T = S Q^T + R^T (P T)^T        S' = S * decay + U^T writers
 
@@ -18,6 +18,7 @@ from plait.core.hopper.primitives import (
     column_index,
     for_columns,
     left_operand,
+    offset_columns,
     relabel,
     row_index,
     swizzled,
@@ -25,10 +26,10 @@ from plait.core.hopper.primitives import (
     two_parts,
     widen,
 )
-from plait.core.portable.views import View, at, load, store
-from plait.delta.hopper.chain import pack_transition
+from plait.core.portable.views import View, at
+from plait.delta.hopper.join import pack_transition
 from plait.delta.hopper.loads import Source, refill
-from plait.delta.hopper.plan import Piece
+from plait.delta.hopper.plan import Run
 from plait.delta.hopper.stages import STATE_SHIFT, C, D, Stage, stage_of, step_on
 from plait.delta.portable.states import SPACING, States
 
@@ -39,13 +40,15 @@ _OUTPUT = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 
 
 class Target(NamedTuple):
-    """Where the results for one piece and head go."""
+    """Where the results of one run and head go."""
 
-    out: View
+    rows: gl.tensor  # points at its first output
+    stride: gl.tensor
     states: States
     carries: View
-    piece: Piece
+    run: Run
     head: gl.tensor
+    is_transition: gl.tensor
 
 
 @gluon.jit
@@ -70,112 +73,97 @@ def _advance(
     operand: gl.tensor,
     stage: Stage,
     outbox: gl.shared_memory_descriptor,
-    has_values: gl.tensor,
     FIRST: gl.constexpr,
     PER_CHANNEL: gl.constexpr,
-    OUTPUT: gl.constexpr,
 ) -> gl.tensor:
     """The state after a chunk. `operand` is the one before it, in 16 bits. The chunk's output goes to `outbox`."""
-    read = _product(operand, stage.readers.permute([1, 0]) if OUTPUT else _rows_of(stage.readers, 0), None)
+    values = stage.v.slice(FIRST, ROWS, 1).permute([1, 0]).load(_SMALL)
+    read = _product(operand, stage.readers.permute([1, 0]), None)
+    factors = for_columns(stage.factors.slice(0, C), _SMALL)
     if not PER_CHANNEL:
         state *= for_columns(stage.decay, _STATE)
-    values = stage.v.slice(FIRST, ROWS, 1).permute([1, 0]).load(_SMALL)
-    factors = for_columns(stage.factors.slice(0, C), _SMALL)
-    read = warpgroup_mma_wait(0, deps=[read])
-    if OUTPUT:
-        recalled, answer = column_halves(read, _SMALL)
-        answer *= for_columns(stage.factors.slice(C, C), _SMALL)
-    else:
-        recalled, values = read, gl.where(has_values, values, gl.zeros_like(values))
+    recalled, answer = column_halves(warpgroup_mma_wait(0, deps=[read]), _SMALL)
+    answer *= for_columns(stage.factors.slice(C, C), _SMALL)
     if PER_CHANNEL:  # only now are there registers for it
         decay = for_columns(stage.decay, _STATE)
     residual = (widen(values) + recalled * factors).to(operand.dtype)
 
     updates = _product(residual, _rows_of(stage.solved, 2 * C), None)
     updates = _product(residual, _rows_of(stage.solved, 0), updates)
-    if OUTPUT:
-        answer = _product(residual, _rows_of(stage.solved, C), answer)
+    answer = _product(residual, _rows_of(stage.solved, C), answer)
     if PER_CHANNEL:
         state *= decay
-    if OUTPUT:
-        updates, answer = warpgroup_mma_wait(0, deps=[updates, answer])
-    else:
-        updates = warpgroup_mma_wait(0, deps=[updates])
+    updates, answer = warpgroup_mma_wait(0, deps=[updates, answer])
     most, rest = two_parts(updates, operand.dtype)
 
     state = _product(most, stage.writers.slice(0, C), state)
     if PER_CHANNEL:
         state = _product(most, stage.writers.slice(C, C), state)
     state = _product(rest, stage.writers.slice(0, C), state)
-    if OUTPUT:
-        outbox.store(answer.to(outbox.dtype))
+    outbox.store(answer.to(outbox.dtype))
     return warpgroup_mma_wait(0, deps=[state])
 
 
 @gluon.jit
-def _send(answer: gl.tensor, target: Target, offset: gl.tensor, FIRST: gl.constexpr) -> None:
-    piece, token = target.piece, column_index(C, _OUTPUT)
-    first = at(target.out, (piece.row, piece.start + offset, target.head, FIRST))
-    cells = token.to(gl.int64) * target.out.strides[1] + row_index(ROWS, _OUTPUT)
-    gl.store(first + cells, answer, token < piece.length - offset)
+def _cells(states: View, slot: gl.tensor, head: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
+    """Pointers to this warpgroup's rows of a state. With the constant part added last, they need few registers."""
+    channels = column_index(D, _STATE)
+    first = at(states, (slot, head, FIRST + row_index(ROWS, _STATE), channels % 8))
+    return first + (channels // 8 * 8).to(gl.int64) * states.strides[3]
 
 
 @gluon.jit
-def scan_chunks(
-    ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, OUTPUT: gl.constexpr
-) -> None:
-    """Without `OUTPUT`, this finds the piece's carry instead."""
+def _send(answer: gl.tensor, target: Target, offset: gl.tensor, FIRST: gl.constexpr) -> None:
+    token = column_index(C, _OUTPUT)
+    first = target.rows + offset.to(gl.int64) * target.stride + FIRST
+    cells = token.to(gl.int64) * target.stride + row_index(ROWS, _OUTPUT)
+    gl.store(first + cells, answer, token < target.run.written - offset)
+
+
+@gluon.jit
+def scan_chunks(ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr) -> None:
     HELD_AS: gl.constexpr = 2.0**-STATE_SHIFT if PER_CHANNEL else 1.0
     STAGES: gl.constexpr = ring.ready.shape[0]
-    piece = target.piece
-    rows, channels = FIRST + row_index(ROWS, _STATE), column_index(D, _STATE)
-    cells = (target.head, rows, channels)
+    run, rows = target.run, FIRST + row_index(ROWS, _STATE)
 
-    state = gl.zeros([ROWS, D], gl.float32, _STATE)
-    if OUTPUT and piece.carry >= 0:
-        state = load(target.carries, (piece.carry,) + cells, None)
-    elif piece.number > 0:
-        state = ((rows == channels) & (piece.carry % 2 == 1)).to(gl.float32)
+    i, j = offset_columns(gl.where(target.is_transition, rows, -1), D, _STATE)
+    state = (i == j).to(gl.float32)
+    if run.first_carry >= 0:
+        state = gl.load(_cells(target.carries, run.first_carry, target.head, FIRST)).to(gl.float32)
     elif target.states.pool is not None:
-        if piece.first_slot >= 0:
-            state = load(target.states.pool, (piece.first_slot,) + cells, None)
+        if run.first_slot >= 0:
+            state = gl.load(_cells(target.states.pool, run.first_slot, target.head, FIRST)).to(gl.float32)
     state *= HELD_AS
 
     outbox = gl.allocate_shared_memory(ring.v.dtype, [C, ROWS], swizzled(ROWS)).permute([1, 0])
     index, parity, operand = 0, 0, state.to(ring.readers.dtype)
-    for offset in range(0, piece.length, C):
+    sync_warps()  # or Triton would put one into the loop, for the first loads
+    for offset in range(0, run.length, C):
         stage = stage_of(ring, index)
         if target.states.every_chunk is not None:
-            if offset % SPACING == 0:
-                store(
-                    target.states.every_chunk,
-                    (piece.chunk_row + offset // SPACING,) + cells,
-                    state * (1 / HELD_AS),
-                    None,
-                )
+            if (offset % SPACING == 0) & (run.chunk_row >= 0):
+                gl.store(_cells(target.states.every_chunk, run.chunk_row + offset // SPACING, target.head, FIRST), state * (1 / HELD_AS))
         if target.states.snapshots is not None:
-            if offset == piece.snapshot_at:
-                store(target.states.snapshots, (piece.request,) + cells, state * (1 / HELD_AS), None)
+            if offset == run.snapshot_at:
+                gl.store(_cells(target.states.snapshots, run.request, target.head, FIRST), state * (1 / HELD_AS))
         mbarrier.wait(stage.ready, parity)
-        state = _advance(state, operand, stage, outbox, piece.carry % 2 == 0, FIRST, PER_CHANNEL, OUTPUT)
+        state = _advance(state, operand, stage, outbox, FIRST, PER_CHANNEL)
         sync_warps()
         mbarrier.arrive(stage.free)
-        if OUTPUT:
-            answer = outbox.load(_OUTPUT)
-        if PER_CHANNEL and FIRST > 0:
-            refill(stage, parity, source, offset + STAGES * C, PER_CHANNEL, OUTPUT)
+        answer = outbox.load(_OUTPUT)
         operand = state.to(operand.dtype)
-        if OUTPUT:
-            _send(answer, target, offset, FIRST)
+        _send(answer, target, offset, FIRST)
+        if PER_CHANNEL and FIRST > 0:  # KDA's preparers have no time to spare for this
+            refill(stage, parity, source, offset + STAGES * C, PER_CHANNEL)
         index, parity = step_on(ring, index, parity, 1)
 
     state *= 1 / HELD_AS
-    if not OUTPUT:
-        is_transition = (piece.number > 0) & (piece.carry % 2 == 1)
-        store(target.carries, (piece.carry,) + cells, gl.where(is_transition, pack_transition(state), state), None)
+    if run.last_carry >= 0:
+        carried = gl.where(target.is_transition, pack_transition(state), state)
+        gl.store(_cells(target.carries, run.last_carry, target.head, FIRST), carried)
     if target.states.snapshots is not None:
-        if piece.snapshot_at == piece.length:
-            store(target.states.snapshots, (piece.request,) + cells, state, None)
+        if run.snapshot_at == run.length:
+            gl.store(_cells(target.states.snapshots, run.request, target.head, FIRST), state)
     if target.states.pool is not None and target.states.update:
-        if piece.last_slot >= 0:
-            store(target.states.pool, (piece.last_slot,) + cells, state, None)
+        if run.last_slot >= 0:
+            gl.store(_cells(target.states.pool, run.last_slot, target.head, FIRST), state)

@@ -1,0 +1,82 @@
+"""Joins the pieces of a split request, exactly, whatever its gates.
+
+Both what a piece outputs and the state after it are affine in the state S before it:
+
+    O = O0 + R S^T        S' = S M + B
+
+A run from zero gives O0 and B. A run from the identity, with zero values, gives the readout R and the transition M.
+`chain_kernel` finds every S from them, and `correct_kernel` adds R S^T to the output.
+"""
+
+import triton
+import triton.language as tl
+
+from plait.core.portable.launch import follow_previous_kernel, kernel
+from plait.core.portable.views import View, at, fetch, load, store
+from plait.delta.hopper.plan import CARRIES, FROM_ZERO, START, TRANSITION, read_run
+
+
+@triton.jit
+def pack_transition(x: tl.tensor) -> tl.tensor:
+    """Turns each fp32 number into two of bf16 that add up to it, so that tensor cores can read M as it is stored."""
+    most = x.to(tl.int32, bitcast=True) & -(1 << 16)
+    rest = (x - most.to(tl.float32, bitcast=True)).to(tl.bfloat16).to(tl.uint16, bitcast=True)
+    return (most | rest.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@kernel
+def chain_kernel(
+    table: tl.tensor, carries: View, pool: View | None, heads: int, K: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """A program takes some rows of one head's state from a request's second piece to its end."""
+    TILES: tl.constexpr = K // ROWS
+    second, head = tl.program_id(0) // TILES // heads, tl.program_id(0) // TILES % heads
+    cells = (head, tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, K)[None, :])
+    halves = tl.arange(0, K)[:, None] * 2 * K + tl.arange(0, 2 * K)[None, :]
+    follow_previous_kernel()
+
+    run = read_run(table, 2 * second)
+    if (run.length < 0) | (run.joined <= 0):
+        return
+    state = load(carries, (second * CARRIES + START,) + cells, None)
+    for piece in tl.range(second, second + run.joined, num_stages=4):
+        added = load(carries, (piece * CARRIES + FROM_ZERO,) + cells, None)
+        transition = tl.load(at(carries, (piece * CARRIES + TRANSITION, head)).to(tl.pointer_type(tl.bfloat16)) + halves)
+        store(carries, (piece * CARRIES + START,) + cells, state, None)
+        most = state.to(tl.bfloat16)
+        parts = tl.dot(most, transition, tl.dot((state - most.to(tl.float32)).to(tl.bfloat16), transition))
+        state = added + tl.sum(parts.reshape(ROWS, K, 2), 2)
+    if run.written == 0:  # the last piece has only its rerun
+        store(carries, ((second + run.joined) * CARRIES + START,) + cells, state, None)
+    elif pool is not None:
+        store(pool, (run.final_slot,) + cells, state, run.final_slot >= 0)
+
+
+@kernel
+def correct_kernel(
+    table: tl.tensor,
+    carries: View,
+    readouts: View,
+    out: View,
+    heads: int,
+    later_pieces: int,
+    span: int,
+    K: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program takes TOKENS tokens of one head. The ends of the pieces go first, since the cache still holds them."""
+    head, piece = tl.program_id(0) % heads, tl.program_id(0) // heads % later_pieces
+    first = (tl.cdiv(span, TOKENS) - 1 - tl.program_id(0) // heads // later_pieces) * TOKENS
+    channels = tl.arange(0, K)
+    follow_previous_kernel()
+
+    run = read_run(table, 2 * piece)
+    if first >= run.length:
+        return
+    state = load(carries, (piece * CARRIES + START, head, channels[None, :], channels[:, None]), None).to(tl.bfloat16)
+    for offset in tl.range(first, tl.minimum(first + TOKENS, run.length), TILE, num_stages=3):
+        token = offset + tl.arange(0, TILE)[:, None]
+        cells, present = (run.row, run.start + token, head, channels[None, :]), token < run.length
+        readout = fetch(readouts, (piece, token, head, channels[None, :]), present).to(tl.bfloat16)
+        store(out, cells, load(out, cells, present) + tl.dot(readout, state), present)
