@@ -2,18 +2,33 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from plait.core.hopper.primitives import kernel
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View, at
-from plait.delta.hopper.loads import Source, start_loading
+from plait.delta.hopper.loads import Source, refill, start_loading
 from plait.delta.hopper.plan import CARRIES, TRANSITION, read_run
-from plait.delta.hopper.prepare import PREPARERS, allocate_notes, prepare_chunks
-from plait.delta.hopper.scan import ROWS, Target, scan_chunks
-from plait.delta.hopper.stages import C, Stage, allocate_ring, stage_of
+from plait.delta.hopper.prepare import allocate_notes, prepare_chunks
+from plait.delta.hopper.scan import scan_chunks
+from plait.delta.hopper.stages import ROWS, C, D, Stage, allocate_ring, stage_of, step_on
+from plait.delta.hopper.target import Target, send
 from plait.delta.portable.gates import Gates
 from plait.delta.portable.states import States
+
+
+@gluon.jit
+def _move_chunks(ring: Stage, source: Source, target: Target, PER_CHANNEL: gl.constexpr) -> None:
+    """Empties and refills each stage that the state has passed."""
+    VALUES: gl.constexpr = ring.v.shape[2]
+    index, parity = 0, 0
+    for offset in range(0, source.length, C):
+        stage = stage_of(ring, index)
+        mbarrier.wait(stage.free, parity)
+        for first in gl.static_range(0, VALUES, ROWS):
+            send(stage, target, offset, first)
+        refill(stage, parity, source, offset + ring.ready.shape[0] * C, PER_CHANNEL)
+        index, parity = step_on(ring, index, parity, 1)
 
 
 @gluon.jit
@@ -27,20 +42,56 @@ def _share_out(
     MILD: gl.constexpr,
 ) -> None:
     PER_CHANNEL: gl.constexpr = gates.per_channel
-    # A thread of each warpgroup gets these registers, of 512 in all. With fewer than 160, wgmma is serialised.
-    SCAN: gl.constexpr = 160 if PER_CHANNEL else 168
-    for chunk in range(gl.minimum(gl.cdiv(source.length, C), ring.ready.shape[0] if PER_CHANNEL else PREPARERS)):
+    for chunk in range(gl.minimum(gl.cdiv(source.length, C), ring.ready.shape[0])):
         start_loading(stage_of(ring, chunk), source, chunk * C, PER_CHANNEL)
-    gl.warp_specialize(
-        [
-            (scan_chunks, (ring, source, target, 0, PER_CHANNEL)),
-            (scan_chunks, (ring, source, target, ROWS, PER_CHANNEL)),
-            (prepare_chunks, (ring, allocate_notes(PER_CHANNEL), source, gates, scale, 0, NORMALIZE, MILD)),
-            (prepare_chunks, (ring, allocate_notes(PER_CHANNEL), source, gates, scale, 1, NORMALIZE, MILD)),
-        ],
-        [4, 4, 4],
-        [SCAN, 256 - SCAN, 256 - SCAN],
-    )
+    HALVED: gl.constexpr = ring.v.shape[2] == ROWS
+    first, second = allocate_notes(PER_CHANNEL), allocate_notes(PER_CHANNEL)
+    if PER_CHANNEL and HALVED:
+        gl.warp_specialize(
+            [
+                (_move_chunks, (ring, source, target, PER_CHANNEL)),
+                (scan_chunks, (ring, source, target, 0, PER_CHANNEL, False)),
+                (prepare_chunks, (ring, first, source, gates, scale, 0, 2, NORMALIZE, MILD)),
+                (prepare_chunks, (ring, second, source, gates, scale, 1, 2, NORMALIZE, MILD)),
+            ],
+            [4, 4, 4],
+            [168, 152, 152],
+        )
+    elif PER_CHANNEL:
+        gl.warp_specialize(
+            [
+                (prepare_chunks, (ring, first, source, gates, scale, 0, 2, NORMALIZE, MILD)),
+                (scan_chunks, (ring, source, target, 0, PER_CHANNEL, True)),
+                (scan_chunks, (ring, source, target, ROWS, PER_CHANNEL, True)),
+                (prepare_chunks, (ring, second, source, gates, scale, 1, 2, NORMALIZE, MILD)),
+            ],
+            [4, 4, 4],
+            [152, 152, 104],
+        )
+    elif HALVED:
+        gl.warp_specialize(
+            [
+                (_move_chunks, (ring, source, target, PER_CHANNEL)),
+                (scan_chunks, (ring, source, target, 0, PER_CHANNEL, False)),
+                (prepare_chunks, (ring, first, source, gates, scale, 0, 3, NORMALIZE, MILD)),
+                (prepare_chunks, (ring, second, source, gates, scale, 1, 3, NORMALIZE, MILD)),
+                (prepare_chunks, (ring, allocate_notes(PER_CHANNEL), source, gates, scale, 2, 3, NORMALIZE, MILD)),
+            ],
+            [4, 4, 4, 4],
+            [176, 88, 88, 88],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_move_chunks, (ring, source, target, PER_CHANNEL)),
+                (scan_chunks, (ring, source, target, 0, PER_CHANNEL, False)),
+                (scan_chunks, (ring, source, target, ROWS, PER_CHANNEL, False)),
+                (prepare_chunks, (ring, first, source, gates, scale, 0, 2, NORMALIZE, MILD)),
+                (prepare_chunks, (ring, second, source, gates, scale, 1, 2, NORMALIZE, MILD)),
+            ],
+            [4, 4, 4, 4],
+            [152, 152, 72, 72],
+        )
 
 
 @kernel
@@ -62,11 +113,13 @@ def fused_kernel(
     MILD: gl.constexpr,
 ) -> None:
     """`g` is KDA's. It is `MILD` if its bound keeps every chunk's decay within the range of bf16."""
-    head = gl.program_id(0) % heads
-    ring = allocate_ring(v.dtype, gates.per_channel)
+    VALUES: gl.constexpr = v.block_shape[3]
+    block, first_value = gl.program_id(0) // (D // VALUES), gl.program_id(0) % (D // VALUES) * VALUES
+    head = block % heads
+    ring = allocate_ring(v.dtype, VALUES, gates.per_channel)
     follow_previous_kernel()
 
-    run = read_run(table, gl.program_id(0) // heads)
+    run = read_run(table, block // heads)
     if run.length < 0:
         return
     is_transition = run.last_carry % CARRIES == TRANSITION
@@ -76,10 +129,10 @@ def fused_kernel(
     # Built in the call, since assigning a tuple to a name turns its constants into run-time values.
     _share_out(
         ring,
-        Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group),
+        Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group, first_value),
         gates,
         scale,
-        Target(rows, stride, states, carries, run, head, is_transition),
+        Target(rows + first_value, stride, states, carries, run, head, first_value, is_transition),
         NORMALIZE,
         MILD,
     )

@@ -66,12 +66,14 @@ def correct_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """A program takes TOKENS tokens of one head. The ends of the pieces go first, since the cache still holds them."""
-    head, piece = tl.program_id(0) % heads, tl.program_id(0) // heads % later_pieces
-    first = (tl.cdiv(span, TOKENS) - 1 - tl.program_id(0) // heads // later_pieces) * TOKENS
+    head, parts = tl.program_id(0) % heads, tl.cdiv(span, TOKENS)
+    piece, first = tl.program_id(0) // heads // parts, (parts - 1 - tl.program_id(0) // heads % parts) * TOKENS
     channels = tl.arange(0, K)
-    follow_previous_kernel()
 
+    # The chain lets this kernel start once the runs are done, and a request's second piece needs no more than that.
     run = read_run(table, 2 * piece)
+    if (run.joined <= 0) | (first >= run.length) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        follow_previous_kernel()
     if first >= run.length:
         return
     state = load(carries, (piece * CARRIES + START, head, channels[None, :], channels[:, None]), None).to(tl.bfloat16)

@@ -28,6 +28,7 @@ class Source(NamedTuple):
     length: gl.tensor
     head: gl.tensor
     key_head: gl.tensor
+    first_value: gl.tensor
 
 
 def describe_rows(x: Tensor, whole: bool) -> TensorDescriptor:
@@ -51,16 +52,16 @@ def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) ->
 def start_loading(
     stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr
 ) -> None:
-    BITS: gl.constexpr = 48 + source.g.dtype.primitive_bitwidth * PER_CHANNEL
+    ROW_BYTES: gl.constexpr = 4 * D + 2 * stage.v.shape[1] + D * source.g.dtype.primitive_bitwidth // 8 * PER_CHANNEL
     row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
-    mbarrier.expect(stage.loaded, C * D * BITS // 8)
+    mbarrier.expect(stage.loaded, C * ROW_BYTES)
     for strip in gl.static_range(2):  # each has the keys above the queries
         first = [row, token, source.key_head, strip * D // 2]
         start_copy(source.k, first, stage.loaded, readers.index(2 * strip))
         start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
         start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
-    start_copy(source.v, [source.value_row, token, source.head, 0], stage.loaded, _as_boxes(stage.v, source.v).index(0))
+    start_copy(source.v, [source.value_row, token, source.head, source.first_value], stage.loaded, _as_boxes(stage.v, source.v).index(0))
 
 
 @gluon.jit

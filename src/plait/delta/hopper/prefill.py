@@ -86,7 +86,8 @@ def launch(call: PrefillCall) -> None:
 
     carries = pool_view(call.q.new_empty(CARRIES.value * later_pieces, heads, _DIM, _DIM, dtype=torch.float32))
     readouts = view(out.new_empty(0 if rerun else later_pieces, span, heads, _DIM))
-    q, k, v = describe_rows(call.q, whole=False), describe_rows(call.k, whole=False), describe_rows(call.v, whole=True)
+    parts = 2 if 2 * len(table) * heads <= describe(device).processors else 1
+    q, k, v = describe_rows(call.q, whole=False), describe_rows(call.k, whole=False), describe_rows(call.v, whole=parts == 1)
     gates = gates_of(call)
     g, gates = (describe_rows(call.g, whole=True), gates._replace(g=None)) if is_per_channel(call) else (v, gates)
     # What only the plan reads is left out, so that it compiles no further variant.
@@ -95,11 +96,11 @@ def launch(call: PrefillCall) -> None:
     mild = not is_per_channel(call) or (call.lower_bound is not None and call.lower_bound >= _MILDEST_BOUND)
     options = {"NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
 
-    run(fused_kernel, (len(table) * heads,), device, table, *arguments, **options)
+    run(fused_kernel, (len(table) * heads * parts,), device, table, *arguments, **options)
     pool, chains = states.pool if call.update_state else None, later_pieces * heads * _DIM // _CHAIN_ROWS
     run(chain_kernel, (chains,), device, table, carries, pool, heads, K=_DIM, ROWS=_CHAIN_ROWS, num_warps=8)
     if rerun:
-        run(fused_kernel, (later_pieces * heads,), device, reruns, *arguments, **options)
+        run(fused_kernel, (later_pieces * heads * parts,), device, reruns, *arguments, **options)
     else:
         run(
             correct_kernel,
@@ -114,8 +115,8 @@ def launch(call: PrefillCall) -> None:
             span,
             K=_DIM,
             TOKENS=_CORRECTED_TOKENS,
-            TILE=64,
-            num_warps=4,
+            TILE=128,
+            num_warps=8,
         )
     if out is not call.out:
         call.out.copy_(out)

@@ -34,13 +34,11 @@ from plait.core.hopper.primitives import (
 from plait.core.portable.numerics import LOG2_E
 from plait.core.portable.views import View, fetch
 from plait.delta.hopper.channel_decay import BLOCKS, decayed_products, read_gate, sum_gates
-from plait.delta.hopper.loads import Source, finish_loading, raw_gates, refill
+from plait.delta.hopper.loads import Source, finish_loading, raw_gates
 from plait.delta.hopper.solve import Workspace, allocate_workspace, diagonal_blocks, solve
 from plait.delta.hopper.stages import READER_SHIFT, STATE_SHIFT, C, D, Stage, publish, retyped, stage_of, step_on
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, log_decay, step_size
 
-PREPARERS = gl.constexpr(2)
-_STRIDE = gl.constexpr(PREPARERS * C)  # tokens from one chunk of a preparer to its next
 _SMALL = gl.constexpr(accumulator(C.value))
 # Per-token scalars are prepared for several chunks at once: [chunk, keys or queries, token], a chunk to a warp.
 _BATCH = gl.constexpr(4)
@@ -70,13 +68,13 @@ def allocate_notes(PER_CHANNEL: gl.constexpr) -> Notes:
 
 
 @gluon.jit
-def _batch_tokens(offset: gl.tensor) -> gl.tensor:
-    return offset + axis_index(_BATCH, 0, _SCALARS) * _STRIDE + axis_index(C, 2, _SCALARS)
+def _batch_tokens(offset: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
+    return offset + axis_index(_BATCH, 0, _SCALARS) * STRIDE + axis_index(C, 2, _SCALARS)
 
 
 @gluon.jit
-def _fetch_scalars(x: View, source: Source, offset: gl.tensor) -> gl.tensor:
-    token = _batch_tokens(offset)
+def _fetch_scalars(x: View, source: Source, offset: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
+    token = _batch_tokens(offset, STRIDE)
     return fetch(x, (source.row, source.start + token, source.head), token < source.length)
 
 
@@ -131,28 +129,30 @@ def prepare_chunks(
     gates: Gates,
     scale: gl.tensor,
     FIRST: gl.constexpr,
+    PREPARERS: gl.constexpr,
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
 ) -> None:
     PER_CHANNEL: gl.constexpr = gates.per_channel
-    raw_beta = _fetch_scalars(gates.beta, source, FIRST * C)
+    STRIDE: gl.constexpr = PREPARERS * C
+    raw_beta = _fetch_scalars(gates.beta, source, FIRST * C, STRIDE)
     if PER_CHANNEL:
         gate = read_gate(gates, source.head)
     else:
-        raw_g = _fetch_scalars(gates.g, source, FIRST * C)
+        raw_g = _fetch_scalars(gates.g, source, FIRST * C, STRIDE)
     row = row_index(2 * C, _SMALL)
     is_key = row < C
 
     index, parity, turn = gl.to_tensor(FIRST), 0, 0
-    for offset in tl.range(FIRST * C, source.length, _STRIDE, disable_licm=PER_CHANNEL):
+    for offset in tl.range(FIRST * C, source.length, STRIDE, disable_licm=True):
         if turn == 0:
-            inside = _batch_tokens(offset) < source.length
+            inside = _batch_tokens(offset, STRIDE) < source.length
             _note_scalars(notes.beta, gl.where(inside, step_size(gates, raw_beta.to(gl.float32)), 0.0))
-            raw_beta = _fetch_scalars(gates.beta, source, offset + _BATCH * _STRIDE)
+            raw_beta = _fetch_scalars(gates.beta, source, offset + _BATCH * STRIDE, STRIDE)
             if not PER_CHANNEL:
                 g = bounded(log_decay(gates, raw_g.to(gl.float32), source.head, 0, True))
                 _note_scalars(notes.sums, running_sum(gl.where(inside, g, 0.0) * LOG2_E, 2))
-                raw_g = _fetch_scalars(gates.g, source, offset + _BATCH * _STRIDE)
+                raw_g = _fetch_scalars(gates.g, source, offset + _BATCH * STRIDE, STRIDE)
         stage, present, beta = stage_of(ring, index), source.length - offset, _scalars_of(notes.beta, turn)
         finish_loading(stage, parity, present, PER_CHANNEL)
         started = _start_products(stage)
@@ -165,7 +165,6 @@ def prepare_chunks(
             reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
             units = 1.0
         else:
-            refill(stage_of(ring, index), parity ^ 1, source, offset + _STRIDE, PER_CHANNEL)
             products, units, lengths = _measure(started, notes, NORMALIZE)
             sums = _scalars_of(notes.sums, turn)
             so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)

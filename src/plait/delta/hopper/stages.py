@@ -10,6 +10,7 @@ from plait.core.hopper.primitives import allocate_barriers, swizzled, sync_warps
 
 C = gl.constexpr(32)  # tokens in a chunk
 D = gl.constexpr(128)  # channels of a key or value
+ROWS = gl.constexpr(64)  # of the state, in one warpgroup. They take as many columns of the values and the output
 # KDA's readers are scaled up by 2^READER_SHIFT, which centres a chunk's decay in the range of bf16. Its state is held
 # scaled down by 2^STATE_SHIFT, so that their product stays in range.
 READER_SHIFT = gl.constexpr(115)
@@ -21,7 +22,7 @@ class Stage(NamedTuple):
 
     readers: gl.shared_memory_descriptor  # [2 C, D]: keys above queries. KDA's decay from the chunk's start
     writers: gl.shared_memory_descriptor  # [2 C, D]: KDA's keys decayed to its end, in two parts. GDN uses its keys
-    v: gl.shared_memory_descriptor  # [C, D]
+    v: gl.shared_memory_descriptor  # [C, D] or the block's half of it. The output replaces it
     solved: gl.shared_memory_descriptor  # [4 C, C]: T above P T, in two parts
     factors: gl.shared_memory_descriptor  # [2 C]: for the state's product with each reader; negated for keys
     decay: gl.shared_memory_descriptor  # [D], or [1] for GDN
@@ -31,20 +32,20 @@ class Stage(NamedTuple):
 
 
 @gluon.jit
-def allocate_ring(DTYPE: gl.constexpr, PER_CHANNEL: gl.constexpr) -> Stage:
+def allocate_ring(DTYPE: gl.constexpr, VALUES: gl.constexpr, PER_CHANNEL: gl.constexpr) -> Stage:
     STAGES: gl.constexpr = 4 if PER_CHANNEL else 6
     OPERAND: gl.constexpr = gl.bfloat16 if PER_CHANNEL else DTYPE
     readers = gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D))
     return Stage(
         readers,
         gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D)) if PER_CHANNEL else readers,
-        gl.allocate_shared_memory(DTYPE, [STAGES, C, D], swizzled(D)),
+        gl.allocate_shared_memory(DTYPE, [STAGES, C, VALUES], swizzled(VALUES)),
         gl.allocate_shared_memory(OPERAND, [STAGES, 4 * C, C], swizzled(C)),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
         gl.allocate_shared_memory(gl.float32, [STAGES, D if PER_CHANNEL else 1], unswizzled(1)),
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
-        allocate_barriers(STAGES, 2),
+        allocate_barriers(STAGES, VALUES // ROWS),
     )
 
 
