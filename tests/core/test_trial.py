@@ -47,7 +47,7 @@ def test_a_tested_triton_needs_no_trial(kernel, monkeypatch):
 
 
 def test_each_variant_is_tried_once(kernel):
-    for rule, lengths, launches in (("gdn", [9], 2), ("gdn", [70, 3], 1), ("kda bounded", [9], 2)):
+    for rule, lengths, launches in (("gdn", [9], 3), ("gdn", [70, 3], 1), ("kda bounded", [9], 3)):
         kernel.reset_mock()
         assert checked_choice(prefill_case(rule, lengths)).backend == "hopper"
         assert kernel.call_count == launches

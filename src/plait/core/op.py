@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
@@ -71,7 +71,7 @@ class Op(Generic[Call]):
     `writes` names the fields that it mutates, less those that a call lists as `unwritten`. `in_place` lists the
     (written, read) pairs that may be one tensor. `check_values` raises on bad indices. `portable` names the module of
     the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`. `hopper` names
-    that of the Gluon kernel, which has both. `sample` makes a small call like a given one, to check that kernel on an
+    that of the Gluon kernel, which has both. `samples` makes small calls like a given one, to check that kernel on an
     untested Triton.
     """
 
@@ -84,13 +84,13 @@ class Op(Generic[Call]):
         eager: Callable[[Call], None],
         portable: str,
         hopper: str | None = None,
-        sample: Callable[[Call], Call] | None = None,
+        samples: Callable[[Call], Iterable[Call]] | None = None,
         check_values: Callable[[Call], object] | None = None,
         in_place: tuple[tuple[str, str], ...] = (),
     ) -> None:
         self.name, self._call, self._writes, self._in_place = name, call, writes, in_place
         self._eager, self._portable_name, self._check_values = eager, portable, check_values
-        self._hopper_name, self._sample = hopper, sample
+        self._hopper_name, self._samples = hopper, samples
         self._verdicts: dict[Hashable, str | None] = {}
 
         def prototype() -> None: ...
@@ -157,13 +157,12 @@ class Op(Generic[Call]):
         return self._hopper.why_not(call) or self._why_not_trusted(self._hopper, call, device)
 
     def _why_not_trusted(self, hopper: ModuleType, call: Call, device: torch.device) -> str | None:
-        if self._sample is None or (version := untested_triton()) is None:
+        if self._samples is None or (version := untested_triton()) is None:
             return None
         variant = variant_of(call)
         if variant not in self._verdicts and not _is_capturing(device):
-            self._verdicts[variant] = why_differs(
-                self._sample(call), self._writes, hopper.launch, self._portable.launch
-            )
+            faults = (why_differs(x, self._writes, hopper.launch, self._portable.launch) for x in self._samples(call))
+            self._verdicts[variant] = next(filter(None, faults), None)
         reason = self._verdicts.get(variant, f"on Triton {version} such a call must run once before it is captured")
         if reason and not forced_backend():
             _warn_once(f"{self.name} does not run on the hopper backend: {reason}")

@@ -18,7 +18,7 @@ _PREFILL = Op(
     eager=prefill.launch,
     portable="plait.delta.portable.prefill",
     hopper="plait.delta.hopper.prefill",
-    sample=samples.prefill_like,
+    samples=samples.prefills_like,
 )
 _DECODE = Op(
     "delta_decode",

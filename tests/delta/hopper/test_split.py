@@ -1,6 +1,7 @@
 """Long requests on few heads, which the Hopper kernel cuts into pieces.
 
-Unless a test says otherwise, pieces have 512 tokens, and a request is cut if it has more than 1,024.
+Unless a test says otherwise, pieces have 896 tokens, and longer requests are cut. Where states within a request are
+asked for, it takes four pieces to be cut, so those tests shorten the pieces to 256.
 """
 
 import pytest
@@ -28,9 +29,14 @@ def splitting_allowed():
         yield
 
 
+@pytest.fixture
+def short_pieces(monkeypatch):
+    monkeypatch.setattr("plait.delta.hopper.prefill.shortest_span", lambda group: 256)
+
+
 def ragged_case(rule, **options):
     """Cut requests that resume, start afresh and are padding, among short and empty ones, and rows of no request."""
-    lengths, slots = [3, 1300, 0, 1100, 1024, 1537, 70, 0], [7, 0, 1, -1, 4, 2, -1, 9]
+    lengths, slots = [3, 1300, 0, 1100, 896, 1793, 70, 0], [7, 0, 1, -1, 4, 2, -1, 9]
     case = long_case(rule, lengths, slots=slots, has_state=[True] * 5 + [False] * 3, spare=40, **options)
     case["state"][[2, 3, 5, 6, 8]] = NAN
     for name in ("q", "k", "v", "g", "beta"):
@@ -39,7 +45,7 @@ def ragged_case(rule, **options):
 
 
 # The longest that stays whole; a last piece of one token; only full pieces; a last chunk that is partly full.
-@pytest.mark.parametrize("length", [1024, 1025, 1536, 2100])
+@pytest.mark.parametrize("length", [896, 897, 1792, 2100])
 @RULES
 def test_one_request(rule, length):
     check_long(long_case(rule, [length]))
@@ -69,7 +75,7 @@ def test_dense_batch():
     check_long(dense | {"state": case["state"]})
 
 
-def test_computed_padding_runs_from_zero():
+def test_computed_padding_runs_from_zero(short_pieces):
     check_long(with_outputs(long_case("gdn", [1100, 1200], slots=[-1, 0]), [9, 9]) | {"compute_padding": True})
 
 
@@ -88,10 +94,17 @@ def test_out_may_be_v(rule):
         assert_close(case["state"][slot], expected["state"][slot], 1e-2)
 
 
+@RULES
+def test_out_may_be_v_when_pieces_are_run_again(rule, short_pieces):
+    case = with_outputs(long_case(rule, [1100, 70]), [9, 1])
+    want = in_fp32(**cases.cloned(case))
+    assert_close(plait.delta_prefill(**case, out=case["v"]), want)
+
+
 # The start, the inside and the border of every piece, and the very end.
 @pytest.mark.parametrize("chunks", [(0, 3), (7, 8), (8, 9), (15, 16), (16, 17), (23, 24), (24, -1)], ids=str)
 @RULES
-def test_chunk_states_and_snapshots(rule, chunks):
+def test_chunk_states_and_snapshots(rule, chunks, short_pieces):
     case = long_case(rule, [1536, 70, 0, 1100, 1590], slots=[0, 1, 2, -1, 3], has_state=[True] * 4 + [False])
     check_long(with_outputs(case, [chunks[0], 1, 0, 9, chunks[1]]))
 
@@ -111,7 +124,7 @@ def test_without_decay_the_first_piece_still_matters(rule, beta, has_state):
 @pytest.mark.parametrize("rule", cases.FINAL)
 def test_strong_decay_on_both_sides_of_a_border(rule, g):
     case = long_case(rule, [2100])
-    case["g"][[511, 1024, 1540], 0] = g
+    case["g"][[895, 1792, 1800], 0] = g
     check_long(case)
 
 
@@ -146,7 +159,7 @@ def test_nan_stays_in_its_own_request(rule):
 
 @pytest.mark.parametrize("fault", ["slot", "boundary", "snapshot", "chunk states"])
 @RULES
-def test_bad_index(rule, fault, unchecked_kernels):
+def test_bad_index(rule, fault, unchecked_kernels, short_pieces):
     case = long_case(rule, [1100, 1200])
     if fault == "slot":
         case["slots"] = ints([0, 4])
@@ -193,11 +206,11 @@ def test_q_k_and_v_as_views_of_one_projection(rule):
 
 @pytest.mark.parametrize(
     ("captured", "replayed"),
-    [([800, 800, 800], [50, 2200, 70]), ([2300, 50, 50], [1000, 0, 1024]), ([2300, 50, 50], [1100, 1, 1299])],
+    [([768, 768, 768], [50, 2184, 70]), ([2204, 50, 50], [768, 0, 700]), ([2204, 50, 50], [1100, 1, 1203])],
     ids=["whole to cut", "cut to whole", "one cut to two"],
 )
 @RULES
-def test_graph_replays_with_lengths_that_change_the_split(rule, captured, replayed):
+def test_graph_replays_with_lengths_that_change_the_split(rule, captured, replayed, short_pieces):
     changes = {
         "cu_seqlens": boundaries(replayed),
         "slots": ints([0, 4, 2]),
@@ -205,3 +218,5 @@ def test_graph_replays_with_lengths_that_change_the_split(rule, captured, replay
         "snapshot.chunk": ints([length // 128 for length in replayed]),
     }
     check_replay(plait.delta_prefill, with_outputs(long_case(rule, captured), [0, 0, 0]), changes, in_fp32)
+    del changes["snapshot.chunk"]
+    check_replay(plait.delta_prefill, long_case(rule, captured), changes, in_fp32)

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 # Waits for the warps of one partition.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the old name lingers, but raises
+_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -43,6 +44,16 @@ def swizzled(columns: int, bits: int = 16) -> gl.NVMMASharedLayout:
 @gluon.constexpr_function
 def unswizzled(rank: int) -> gl.SwizzledSharedLayout:
     return gl.SwizzledSharedLayout(1, 1, 1, list(reversed(range(rank))))
+
+
+@gluon.jit
+def reinterpret(
+    memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if _PUBLIC_REINTERPRET:
+        return memory.reinterpret(DTYPE, SHAPE, LAYOUT)
+    else:
+        return memory._reinterpret(DTYPE, SHAPE, LAYOUT)
 
 
 @gluon.jit
@@ -156,6 +167,11 @@ def widen(x: gl.tensor) -> gl.tensor:
 def reciprocal(x: gl.tensor) -> gl.tensor:
     """One instruction, where a division takes several to keep subnormal numbers."""
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def quick_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
 
 
 @gluon.jit

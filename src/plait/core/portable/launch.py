@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -51,19 +51,37 @@ def follow_previous_kernel() -> None:
             gdc_launch_dependents()
 
 
-def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
-    """Launches on the current stream of `device`, whichever device is current."""
-    if 0 in grid:
-        return
+def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> Any:
+    """Launches on the current stream of `device`, whichever device is current. Returns the kernel, if one ran."""
+    return None if 0 in grid else _call(compiled[grid], device, *arguments, **constants)
+
+
+class Launch(NamedTuple):
+    """A launch as a value, for kernels that are compiled before they are needed."""
+
+    kernel: Any
+    blocks: int
+    arguments: tuple[Any, ...]
+    constants: Mapping[str, Any]
+
+    def run(self, device: torch.device) -> Any:
+        return run(self.kernel, (self.blocks,), device, *self.arguments, **self.constants)
+
+    def compile(self, device: torch.device) -> None:
+        _call(functools.partial(self.kernel.run, grid=(1,), warmup=True), device, *self.arguments, **self.constants)
+
+
+def _call(function: Callable[..., Any], device: torch.device, *arguments: Any, **constants: Any) -> Any:
     if describe(device).capability >= 90:
         constants["launch_pdl"] = True
 
-    def launch() -> None:
+    def launch() -> Any:
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-        compiled[grid](*arguments, enable_fp_fusion=True, **constants)
+        return function(*arguments, enable_fp_fusion=True, **constants)
 
     with torch.cuda.device(_ordinal(device)):
-        contextvars.copy_context().run(launch)  # descriptors need an allocator, and the caller's own must survive
+        # Descriptors need an allocator, and the caller's own must survive.
+        return contextvars.copy_context().run(launch)
 
 
 def ceil_div(size: int, step: int) -> int:

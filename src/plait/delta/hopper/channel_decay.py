@@ -17,23 +17,23 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from plait.core.hopper.primitives import (
     accumulator,
     axis_index,
+    column_index,
     for_rows,
     fresh,
-    to_half,
-    column_index,
     pick,
     reciprocal,
     relabel,
     row_index,
     running_sum,
     sync_warps,
+    to_half,
     two_parts,
     widen,
 )
 from plait.core.portable.numerics import LOG2_E, exp
 from plait.core.portable.views import load
 from plait.delta.hopper.stages import READER_SHIFT, C, D, Stage, publish, retyped
-from plait.delta.portable.gates import STRONGEST_DECAY, Gates
+from plait.delta.portable.gates import STRONGEST_DECAY, Gates, bounded
 
 _BLOCK = gl.constexpr(8)
 BLOCKS = gl.constexpr(C // _BLOCK)
@@ -111,16 +111,25 @@ def sum_gates(
     g = widen(_read(raw))
     inside = _index(_BLOCK, 1) < present - _index(BLOCKS, 0) * _BLOCK
     if not gates.raw:
-        g *= LOG2_E
+        factor = LOG2_E
     elif gates.lower_bound is None:
-        g = _softplus(g * gate.slope + gate.offset) * gl.where(inside, -gate.rate, 0.0)
+        g, factor = _softplus(g * gate.slope + gate.offset), -gate.rate
     else:
-        g = reciprocal(1.0 + gl.exp2(g * gate.slope + gate.offset)) * gl.where(inside, gates.lower_bound * LOG2_E, 0.0)
-    if not MILD:
-        g = gl.maximum(g, STRONGEST_DECAY * LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+        g, factor = reciprocal(1.0 + gl.exp2(g * gate.slope + gate.offset)), gates.lower_bound * LOG2_E
+    if not MILD:  # before the factor, which then costs nothing in the sum
+        if gates.raw:
+            g = gl.minimum(g, STRONGEST_DECAY * LOG2_E / gl.minimum(factor, -1e-30), propagate_nan=tl.PropagateNan.ALL)
+        else:
+            g = bounded(g)
+    g *= gl.where(inside, factor, 0.0)
     summed = running_sum(g, 1)
     totals.store(pick(summed, _index(_BLOCK, 1) == _BLOCK - 1, 1))
     return summed
+
+
+@gluon.jit
+def _sum_of(totals: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0)
 
 
 @gluon.jit
@@ -160,29 +169,22 @@ def _find_far_products(
 
 
 @gluon.jit
-def decayed_products(
+def _products(
     stage: Stage,
     summed: gl.tensor,
     totals: gl.shared_memory_descriptor,
     units: gl.shared_memory_descriptor,
     spare: gl.shared_memory_descriptor,
-    MILD: gl.constexpr,
+    STEEP: gl.constexpr,
 ) -> gl.tensor:
-    """Writes the stage's readers, writers and decay. Returns A above P, with anything at all above their diagonals.
-
-    `units` has the factors that give the rows of k and q unit length. With similar keys, T leaves little of A but the
-    rounding of k_j, and the state would collect the rounding of the writers. So both go in as two parts.
-    """
     raw, block = retyped(stage.readers, stage.v.dtype), _index(BLOCKS, 0)
-    if not MILD:
-        steep = gl.min(gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0), 0) < -_WIDEST_FALL
-        if steep:
-            _find_far_products(stage, units, summed, totals, spare)
-    start, whole = _sum_before(totals, block), gl.sum(totals.load(gl.SliceLayout(0, _TILE)), 0)
+    if STEEP:
+        _find_far_products(stage, units, summed, totals, spare)
+    start, whole = _sum_before(totals, block), _sum_of(totals)
     stage.decay.store(gl.exp2(whole))
     shift = gl.zeros_like(start) + READER_SHIFT
-    if not MILD:  # a whole number, so that taking it out again rounds nothing
-        shift -= gl.where(steep, gl.ceil(start), 0.0)
+    if STEEP:
+        shift -= gl.ceil(start)  # a whole number, so that taking it out again rounds nothing
     to_end = whole[None, :][None, :, :] + shift
 
     falling, key = gl.exp2(summed + (start + shift)), _unit_rows(raw, units, 0)
@@ -197,15 +199,34 @@ def decayed_products(
     products = warpgroup_mma_wait(0, deps=[products])
     sync_warps()
 
-    if not MILD:
-        if steep:
-            products = gl.where(_blocks_apart() == 0, products, spare.load(accumulator(C)).to(gl.float32))
-            to_end *= 0.5  # the whole factor could underflow where its product with a key does not
-            rising *= gl.exp2(to_end)
-    _write_parts(stage.writers, rising * gl.exp2(to_end))
-    if not MILD:
-        if steep:
-            from_start = gl.exp2(gl.ceil(_sum_before(totals, block))).to(gl.bfloat16)
-            keys = _read(stage.readers.slice(0, C)) * from_start
-            _write(stage.readers, keys, _read(stage.readers.slice(C, C)) * from_start)
+    if STEEP:
+        root = gl.exp2(0.5 * to_end)  # the whole factor could underflow where its product with a key does not
+        _write_parts(stage.writers, rising * root * root)
+        from_start = gl.exp2(gl.ceil(_sum_before(totals, block))).to(gl.bfloat16)
+        keys, queries = _read(stage.readers.slice(0, C)), _read(stage.readers.slice(C, C))
+        _write(stage.readers, keys * from_start, queries * from_start)
+        return gl.where(_blocks_apart() == 0, products, spare.load(accumulator(C)).to(gl.float32))
+    else:
+        _write_parts(stage.writers, rising * gl.exp2(to_end))
+        return products
+
+
+@gluon.jit
+def decayed_products(
+    stage: Stage,
+    summed: gl.tensor,
+    totals: gl.shared_memory_descriptor,
+    units: gl.shared_memory_descriptor,
+    spare: gl.shared_memory_descriptor,
+    MILD: gl.constexpr,
+) -> gl.tensor:
+    """Writes the stage's readers, writers and decay. Returns A above P, with anything at all above their diagonals.
+
+    `units` has the factors that give the rows of k and q unit length. With similar keys, T leaves little of A but the
+    rounding of k_j, and the state would collect the rounding of the writers. So both go in as two parts.
+    """
+    if not MILD and gl.min(_sum_of(totals), 0) < -_WIDEST_FALL:
+        products = _products(stage, summed, totals, units, spare, True)
+    else:
+        products = _products(stage, summed, totals, units, spare, False)
     return products

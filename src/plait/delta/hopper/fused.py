@@ -124,7 +124,9 @@ def fused_kernel(
         return
     is_transition = run.last_carry % CARRIES == TRANSITION
     value_row = gl.where(is_transition, -1, run.row)  # out of bounds, the copy engine gives zeros
-    rows = gl.where(is_transition, at(readouts, (run.last_carry // CARRIES, 0, head)), at(out, (run.row, run.start, head)))
+    rows = gl.where(
+        is_transition, at(readouts, (run.last_carry // CARRIES, 0, head)), at(out, (run.row, run.start, head))
+    )
     stride = gl.where(is_transition, readouts.strides[1], out.strides[1])
     # Built in the call, since assigning a tuple to a name turns its constants into run-time values.
     _share_out(

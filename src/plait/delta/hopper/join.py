@@ -10,10 +10,15 @@ A run from zero gives O0 and B. A run from the identity, with zero values, gives
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from plait.core.portable.launch import follow_previous_kernel, kernel
+from plait.core.portable.launch import Launch, ceil_div, follow_previous_kernel, kernel
 from plait.core.portable.views import View, at, fetch, load, store
 from plait.delta.hopper.plan import CARRIES, FROM_ZERO, START, TRANSITION, read_run
+from plait.delta.hopper.stages import D
+
+_CHAIN_ROWS = 16
+_CORRECTED_TOKENS = 512
 
 
 @triton.jit
@@ -41,7 +46,9 @@ def chain_kernel(
     state = load(carries, (second * CARRIES + START,) + cells, None)
     for piece in tl.range(second, second + run.joined, num_stages=4):
         added = load(carries, (piece * CARRIES + FROM_ZERO,) + cells, None)
-        transition = tl.load(at(carries, (piece * CARRIES + TRANSITION, head)).to(tl.pointer_type(tl.bfloat16)) + halves)
+        transition = tl.load(
+            at(carries, (piece * CARRIES + TRANSITION, head)).to(tl.pointer_type(tl.bfloat16)) + halves
+        )
         store(carries, (piece * CARRIES + START,) + cells, state, None)
         most = state.to(tl.bfloat16)
         parts = tl.dot(most, transition, tl.dot((state - most.to(tl.float32)).to(tl.bfloat16), transition))
@@ -59,18 +66,18 @@ def correct_kernel(
     readouts: View,
     out: View,
     heads: int,
-    later_pieces: int,
     span: int,
     K: tl.constexpr,
     TOKENS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes TOKENS tokens of one head. The ends of the pieces go first, since the cache still holds them."""
+    """A program takes TOKENS tokens of one head. The end of a piece goes first, since the cache may still hold it."""
     head, parts = tl.program_id(0) % heads, tl.cdiv(span, TOKENS)
     piece, first = tl.program_id(0) // heads // parts, (parts - 1 - tl.program_id(0) // heads % parts) * TOKENS
     channels = tl.arange(0, K)
 
     # The chain lets this kernel start once the runs are done, and a request's second piece needs no more than that.
+    # The last program waits in any case, or the next kernel could overtake the chain.
     run = read_run(table, 2 * piece)
     if (run.joined <= 0) | (first >= run.length) | (tl.program_id(0) == tl.num_programs(0) - 1):
         follow_previous_kernel()
@@ -82,3 +89,16 @@ def correct_kernel(
         cells, present = (run.row, run.start + token, head, channels[None, :]), token < run.length
         readout = fetch(readouts, (piece, token, head, channels[None, :]), present).to(tl.bfloat16)
         store(out, cells, load(out, cells, present) + tl.dot(readout, state), present)
+
+
+def chain_launch(table: Tensor, carries: View, pool: View | None, later_pieces: int, heads: int) -> Launch:
+    blocks, options = later_pieces * heads * D.value // _CHAIN_ROWS, {"K": D.value, "ROWS": _CHAIN_ROWS, "num_warps": 8}
+    return Launch(chain_kernel, blocks, (table, carries, pool, heads), options)
+
+
+def correct_launch(
+    table: Tensor, carries: View, readouts: View | None, out: View | None, later_pieces: int, heads: int, span: int
+) -> Launch:
+    blocks = later_pieces * heads * ceil_div(span, _CORRECTED_TOKENS)
+    options = {"K": D.value, "TOKENS": _CORRECTED_TOKENS, "TILE": 128, "num_warps": 8}
+    return Launch(correct_kernel, blocks, (table, carries, readouts, out, heads, span), options)

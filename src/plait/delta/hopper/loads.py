@@ -8,8 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from plait.core.hopper.primitives import row_index, start_copy, swizzled, unswizzled
-from plait.core.portable.descriptors import as_describable
+from plait.core.hopper.primitives import reinterpret, row_index, start_copy, swizzled, unswizzled
 from plait.delta.hopper.stages import C, D, Stage, publish
 
 _BOX_BYTES = gl.constexpr(128)  # of a row. A swizzled tile is stored as strips this wide, one after the other
@@ -31,27 +30,26 @@ class Source(NamedTuple):
     first_value: gl.tensor
 
 
-def describe_rows(x: Tensor, whole: bool) -> TensorDescriptor:
-    """A chunk of x [batch, tokens, heads, D], `whole` or one strip of it.
-
-    Made on the host, a descriptor costs a block nothing, but knows no request's end.
-    """
+def describe_rows(x: Tensor, width: int = D.value) -> TensorDescriptor:
+    """A chunk of x [batch, tokens, heads, D]. Made on the host, it costs a block nothing but knows no request's end."""
     layout = gl.NVMMASharedLayout(_BOX_BYTES.value, 8 * x.element_size(), 4)
-    width = D.value if whole else _BOX_BYTES.value // x.element_size()
-    return TensorDescriptor.from_tensor(as_describable(x), [1, C.value, 1, width], layout)
+    return TensorDescriptor.from_tensor(x, [1, C.value, 1, width], layout)
+
+
+def describe_strip(x: Tensor) -> TensorDescriptor:
+    return describe_rows(x, _BOX_BYTES.value // x.element_size())
 
 
 @gluon.jit
 def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     WIDTH: gl.constexpr = rows.block_shape[3]
     COUNT: gl.constexpr = tile.numel * 16 // rows.dtype.primitive_bitwidth // (C * WIDTH)
-    return tile._reinterpret(rows.dtype, [COUNT, 1, C, 1, WIDTH], rows.layout)
+    LAYOUT: gl.constexpr = rows.layout
+    return reinterpret(tile, rows.dtype, [COUNT, 1, C, 1, WIDTH], LAYOUT)
 
 
 @gluon.jit
-def start_loading(
-    stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr
-) -> None:
+def start_loading(stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr) -> None:
     ROW_BYTES: gl.constexpr = 4 * D + 2 * stage.v.shape[1] + D * source.g.dtype.primitive_bitwidth // 8 * PER_CHANNEL
     row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
     mbarrier.expect(stage.loaded, C * ROW_BYTES)
@@ -61,7 +59,12 @@ def start_loading(
         start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
         start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
-    start_copy(source.v, [source.value_row, token, source.head, source.first_value], stage.loaded, _as_boxes(stage.v, source.v).index(0))
+    start_copy(
+        source.v,
+        [source.value_row, token, source.head, source.first_value],
+        stage.loaded,
+        _as_boxes(stage.v, source.v).index(0),
+    )
 
 
 @gluon.jit
@@ -82,7 +85,7 @@ def refill(
 def raw_gates(stage: Stage, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
     """KDA's g [C, D], which arrives where the writers will go."""
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    return stage.writers._reinterpret(DTYPE, [32 // BITS, C, D], swizzled(D, BITS)).index(0)
+    return reinterpret(stage.writers, DTYPE, [32 // BITS, C, D], swizzled(D, BITS)).index(0)
 
 
 @gluon.jit
@@ -91,7 +94,7 @@ def _clear_from(tile: gl.shared_memory_descriptor, present: gl.tensor) -> None:
     WORDS: gl.constexpr = _BOX_BYTES // 4
     BOXES: gl.constexpr = tile.numel // (2 * C * WORDS)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    boxes = tile._reinterpret(gl.int32, [BOXES, C, WORDS], unswizzled(2))
+    boxes = reinterpret(tile, gl.int32, [BOXES, C, WORDS], unswizzled(2))
     for box in range(BOXES):
         boxes.index(box).store(gl.where(row_index(C, LAYOUT) < present, boxes.index(box).load(LAYOUT), 0))
 

@@ -108,7 +108,7 @@ def plan_kernel(
                 store(out, (row, start + rows, head, tl.arange(0, V)[None, :]), blank, rows < length)
     elif program >= later_pieces:
         size = tl.where(computed, tl.where(is_split, span, length), -1)
-        second = ((row * tokens.to(tl.int64) + start) // span).to(tl.int32)
+        second = ((tl.cast(row, tl.int64) * tokens + start) // span).to(tl.int32)
         carry, last_slot = tl.where(is_split, second * CARRIES + START, -1), tl.where(is_split, -1, last_slot)
         snapshot_at = tl.where(is_split & (snapshot_at >= span), -1, snapshot_at)
         entry = 2 * later_pieces + rank_by_length(cu_seqlens, request, requests, tokens)

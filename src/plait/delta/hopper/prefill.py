@@ -3,26 +3,26 @@
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
+from torch import Tensor
 
 from plait.core.backend import is_batch_invariant
-from plait.core.portable.descriptors import describable, empty_describable
-from plait.core.portable.launch import ceil_div, describe, run
+from plait.core.portable.descriptors import as_describable, describable, empty_describable
+from plait.core.portable.launch import Launch, ceil_div, describe, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import pool_view, view
 from plait.delta.calls import SNAPSHOT_TOKENS, PrefillCall
 from plait.delta.hopper.fused import fused_kernel
-from plait.delta.hopper.join import chain_kernel, correct_kernel
-from plait.delta.hopper.loads import describe_rows
+from plait.delta.hopper.join import chain_launch, correct_launch
+from plait.delta.hopper.loads import describe_rows, describe_strip
 from plait.delta.hopper.plan import CARRIES, FIELDS, FILL_TOKENS, plan_kernel
 from plait.delta.hopper.stages import D
+from plait.delta.portable import prefill as portable
 from plait.delta.portable.gates import gates_of, is_per_channel
 from plait.delta.portable.states import states_of
 
 _DIM = D.value
-_MILDEST_BOUND = -5.0
-_CHAIN_ROWS = 16
-_CORRECTED_TOKENS = 512
+_MILDEST_BOUND = -5.0  # a gate that stays above it keeps every chunk's decay within the range of bf16
+_completed: set[object] = set()  # compiled kernels whose companions are compiled too
 
 
 class Split(NamedTuple):
@@ -39,6 +39,11 @@ def why_not(call: PrefillCall) -> str | None:
     return None
 
 
+def shortest_span(group: int) -> int:
+    """Shorter pieces would gain little, and their carries would take more memory than their q and k."""
+    return max(512, 448 * group)
+
+
 def choose_split(batch: int, tokens: int, heads: int, group: int, processors: int, rerun: bool) -> Split:
     """Cuts the batch's tokens so that every processor has a run. Every piece but the first has two.
 
@@ -46,34 +51,28 @@ def choose_split(batch: int, tokens: int, heads: int, group: int, processors: in
     """
     share = processors // heads
     pieces = max(1, share + 1 if rerun else (share + 1) // 2)
-    # Shorter pieces would gain little, and their carries would take more memory than their q and k.
-    span = max(512, 448 * group, ceil_div(batch * tokens, pieces * SNAPSHOT_TOKENS) * SNAPSHOT_TOKENS)
+    span = max(shortest_span(group), ceil_div(batch * tokens, pieces * SNAPSHOT_TOKENS) * SNAPSHOT_TOKENS)
     longest_whole = 3 * span if rerun else span
     if is_batch_invariant() or tokens <= longest_whole:
         return Split(1, tokens, 0)
     return Split(span, longest_whole, (batch * tokens - 1) // span)
 
 
-def launch(call: PrefillCall) -> None:
-    batch, tokens, heads, _ = call.v.shape
-    device, requests, group = call.q.device, count_requests(call.cu_seqlens, call.v), heads // call.k.shape[2]
-    # Correcting the states within a piece would take a transition for each, so their pieces are run again instead.
-    rerun = call.chunk_states is not None or call.snapshot_states is not None
-    split = choose_split(batch, tokens, heads, group, describe(device).processors, rerun)
-    span, _, later_pieces = split
-    table = call.q.new_empty(2 * later_pieces + requests, FIELDS.value, dtype=torch.int32)
-    reruns = table.new_empty(later_pieces, FIELDS.value) if rerun else None
-    out = call.out if describable(call.out) else empty_describable(call.out)
-    states = states_of(call, pool_view)
+def _make_plan(call: PrefillCall, out: Tensor, split: Split, rerun: bool) -> tuple[Tensor, Tensor | None]:
+    """(the table of runs, that of reruns)"""
+    _, tokens, heads, _ = call.v.shape
+    requests = count_requests(call.cu_seqlens, call.v)
+    table = call.q.new_empty(2 * split.later_pieces + requests, FIELDS.value, dtype=torch.int32)
+    reruns = table.new_empty(split.later_pieces, FIELDS.value) if rerun else None
     run(
         plan_kernel,
-        (later_pieces + requests + count_tiles(call.cu_seqlens, call.v, FILL_TOKENS.value),),
-        device,
+        (split.later_pieces + requests + count_tiles(call.cu_seqlens, call.v, FILL_TOKENS.value),),
+        out.device,
         table,
         reruns,
         view(out),
         view(call.cu_seqlens),
-        states,
+        states_of(call),
         requests,
         tokens,
         heads,
@@ -83,40 +82,54 @@ def launch(call: PrefillCall) -> None:
         0 if call.chunk_states is None else call.chunk_states.shape[0],
         V=_DIM,
     )
+    return table, reruns
 
-    carries = pool_view(call.q.new_empty(CARRIES.value * later_pieces, heads, _DIM, _DIM, dtype=torch.float32))
+
+def _launch_into(call: PrefillCall, out: Tensor) -> None:
+    batch, tokens, heads, _ = call.v.shape
+    device, group, processors = out.device, heads // call.k.shape[2], describe(out.device).processors
+    # Correcting the states within a piece would take a transition for each, so such pieces are run again instead.
+    rerun = call.chunk_states is not None or call.snapshot_states is not None
+    span, _, later_pieces = split = choose_split(batch, tokens, heads, group, processors, rerun)
+    table, reruns = _make_plan(call, out, split, rerun)
+
+    carries = pool_view(out.new_empty(CARRIES.value * later_pieces, heads, _DIM, _DIM, dtype=torch.float32))
     readouts = view(out.new_empty(0 if rerun else later_pieces, span, heads, _DIM))
-    parts = 2 if 2 * len(table) * heads <= describe(device).processors else 1
-    q, k, v = describe_rows(call.q, whole=False), describe_rows(call.k, whole=False), describe_rows(call.v, whole=parts == 1)
-    gates = gates_of(call)
-    g, gates = (describe_rows(call.g, whole=True), gates._replace(g=None)) if is_per_channel(call) else (v, gates)
+    q, k, gates, per_channel = describe_strip(call.q), describe_strip(call.k), gates_of(call), is_per_channel(call)
+    g, gates = (describe_rows(call.g), gates._replace(g=None)) if per_channel else (k, gates)
     # What only the plan reads is left out, so that it compiles no further variant.
-    states = states._replace(slots=None, has_state=None, snapshot_chunk=None, compute_padding=tl.constexpr(False))
-    arguments = (q, k, v, g, gates, view(out), states, carries, readouts, call.scale, heads, group)
-    mild = not is_per_channel(call) or (call.lower_bound is not None and call.lower_bound >= _MILDEST_BOUND)
-    options = {"NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
+    states = states_of(call._replace(slots=None, has_state=None, snapshot_chunk=None, compute_padding=False), pool_view)
+    mild = not per_channel or (call.lower_bound is not None and call.lower_bound >= _MILDEST_BOUND)
 
-    run(fused_kernel, (len(table) * heads * parts,), device, table, *arguments, **options)
-    pool, chains = states.pool if call.update_state else None, later_pieces * heads * _DIM // _CHAIN_ROWS
-    run(chain_kernel, (chains,), device, table, carries, pool, heads, K=_DIM, ROWS=_CHAIN_ROWS, num_warps=8)
-    if rerun:
-        run(fused_kernel, (later_pieces * heads * parts,), device, reruns, *arguments, **options)
-    else:
-        run(
-            correct_kernel,
-            (later_pieces * heads * ceil_div(span, _CORRECTED_TOKENS),),
-            device,
-            table,
-            carries,
-            readouts,
-            view(out),
-            heads,
-            later_pieces,
-            span,
-            K=_DIM,
-            TOKENS=_CORRECTED_TOKENS,
-            TILE=128,
-            num_warps=8,
-        )
+    def runs(entries: Tensor, halves: bool) -> Launch:
+        v = describe_strip(call.v) if halves else describe_rows(call.v)
+        arguments = (entries, q, k, v, g, gates, view(out), states, carries, readouts, call.scale, heads, group)
+        options = {"NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
+        return Launch(fused_kernel, len(entries) * heads * (1 + halves), arguments, options)
+
+    def joins() -> list[Launch]:
+        chain = chain_launch(table, carries, states.pool if call.update_state else None, later_pieces, heads)
+        if reruns is not None:
+            return [chain, runs(reruns, 2 * later_pieces * heads <= processors)]
+        return [chain, correct_launch(table, carries, readouts, view(out), later_pieces, heads, span)]
+
+    halves = 2 * len(table) * heads <= processors
+    compiled = runs(table, halves).run(device)
+    for join in joins() if later_pieces else ():
+        join.run(device)
+    if compiled is not None and compiled not in _completed:  # then no other length has to wait for the compiler
+        for other in (runs(table, not halves), *joins()):
+            other.compile(device)
+        _completed.add(compiled)
+
+
+def launch(call: PrefillCall) -> None:
+    if call.v.numel() == 0:  # descriptors cannot be empty, and there are at most snapshots to copy
+        portable.launch(call)
+        return
+    q, k, v = map(as_describable, (call.q, call.k, call.v))
+    g = as_describable(call.g) if is_per_channel(call) else call.g
+    out = call.out if describable(call.out) else empty_describable(call.out)
+    _launch_into(call._replace(q=q, k=k, v=v, g=g), out)
     if out is not call.out:
         call.out.copy_(out)

@@ -23,8 +23,10 @@ from plait.core.hopper.primitives import (
     column_index,
     for_columns,
     for_rows,
-    offset_columns,
+    fresh,
     pick,
+    quick_log2,
+    reinterpret,
     relabel,
     row_index,
     running_sum,
@@ -85,7 +87,7 @@ def _note_scalars(batch: gl.shared_memory_descriptor, x: gl.tensor) -> None:
 
 @gluon.jit
 def _scalars_of(batch: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    return batch._reinterpret(gl.float32, batch.shape, unswizzled(1)).index(turn)
+    return reinterpret(batch, gl.float32, [_BATCH, 2 * C], unswizzled(1)).index(turn)
 
 
 @gluon.jit
@@ -96,14 +98,13 @@ def _start_products(stage: Stage) -> gl.tensor:
 
 
 @gluon.jit
-def _measure(started: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
+def _measure(started: gl.tensor, is_key: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
     """(the rows' products with the keys, their `units`, their `lengths`). The last two also go into the notes."""
     products, with_queries = column_halves(warpgroup_mma_wait(0, deps=[started]), _SMALL)
-    with_own = gl.where(row_index(2 * C, _SMALL) < C, products, with_queries)
+    with_own = gl.where(is_key, products, with_queries)
     on_diagonal = row_index(2 * C, accumulator(8)) % 8 == column_index(8, accumulator(8))
     squares = relabel(pick(diagonal_blocks(with_own), on_diagonal, 1), gl.SliceLayout(1, _SMALL))
     units = gl.rsqrt(squares + (NORM_EPS if NORMALIZE else 1e-30))
-    notes.units.store(units)
     if NORMALIZE:
         return products, units[:, None], 1.0
     else:
@@ -133,6 +134,7 @@ def prepare_chunks(
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
 ) -> None:
+    TIGHT: gl.constexpr = ring.v.shape[2] == D
     PER_CHANNEL: gl.constexpr = gates.per_channel
     STRIDE: gl.constexpr = PREPARERS * C
     raw_beta = _fetch_scalars(gates.beta, source, FIRST * C, STRIDE)
@@ -140,11 +142,10 @@ def prepare_chunks(
         gate = read_gate(gates, source.head)
     else:
         raw_g = _fetch_scalars(gates.g, source, FIRST * C, STRIDE)
-    row = row_index(2 * C, _SMALL)
-    is_key = row < C
+    is_key = fresh(row_index(2 * C, _SMALL) // C) == 0
 
     index, parity, turn = gl.to_tensor(FIRST), 0, 0
-    for offset in tl.range(FIRST * C, source.length, STRIDE, disable_licm=True):
+    for offset in tl.range(FIRST * C, source.length, STRIDE, disable_licm=TIGHT):
         if turn == 0:
             inside = _batch_tokens(offset, STRIDE) < source.length
             _note_scalars(notes.beta, gl.where(inside, step_size(gates, raw_beta.to(gl.float32)), 0.0))
@@ -160,16 +161,17 @@ def prepare_chunks(
 
         if PER_CHANNEL:
             summed = sum_gates(raw_gates(stage, source.g.dtype), gates, gate, present, notes.sums, MILD)
-            _, _, lengths = _measure(started, notes, NORMALIZE)
+            _, units, lengths = _measure(started, is_key, notes, NORMALIZE)
+            notes.units.store(units.reshape([2 * C]))
             products = decayed_products(stage, summed, notes.sums, notes.units, notes.space.products, MILD)
             reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
             units = 1.0
         else:
-            products, units, lengths = _measure(started, notes, NORMALIZE)
+            products, units, lengths = _measure(started, is_key, notes, NORMALIZE)
             sums = _scalars_of(notes.sums, turn)
             so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)
-            products *= gl.exp2(so_far - for_columns(sums.slice(0, C), _SMALL))
-            products *= for_columns(notes.units.slice(0, C), _SMALL)
+            notes.units.store((quick_log2(units) - so_far).reshape([2 * C]))
+            products *= gl.exp2(so_far + for_columns(notes.units.slice(0, C), _SMALL))
             left = units
             if stage.readers.dtype == gl.float16:
                 left = _bring_near_unit_length(stage, units)
@@ -179,8 +181,7 @@ def prepare_chunks(
         products *= gl.where(is_key, -for_rows(beta, _SMALL) * lengths * lengths, 1.0) * units
         lengths *= gl.where(is_key, 1.0, scale)
         stage.factors.store((reading * gl.where(is_key, -lengths, lengths)).reshape([2 * C]))
-        i, j = offset_columns(gl.where(is_key, row, row - C + 1), C, _SMALL)
-        solved = solve(gl.where(j < i, products, 0.0), notes.space)
+        solved = solve(products, notes.space)
         solved = solved * gl.where(is_key, writing, lengths) * for_columns(beta.slice(0, C), _SMALL)
         if not NORMALIZE:
             solved *= for_columns(notes.lengths.slice(0, C), _SMALL)

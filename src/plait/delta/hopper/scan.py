@@ -107,7 +107,9 @@ def _cells(states: View, slot: gl.tensor, head: gl.tensor, rows: gl.tensor) -> g
 
 
 @gluon.jit
-def scan_chunks(ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, MOVES: gl.constexpr) -> None:
+def scan_chunks(
+    ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, MOVES: gl.constexpr
+) -> None:
     HELD_AS: gl.constexpr = 2.0**-STATE_SHIFT if PER_CHANNEL else 1.0
     STAGES: gl.constexpr = ring.ready.shape[0]
     run, rows = target.run, target.first_value + FIRST + row_index(ROWS, _STATE)
@@ -127,7 +129,10 @@ def scan_chunks(ring: Stage, source: Source, target: Target, FIRST: gl.constexpr
         stage = stage_of(ring, index)
         if target.states.every_chunk is not None:
             if (offset % SPACING == 0) & (run.chunk_row >= 0):
-                gl.store(_cells(target.states.every_chunk, run.chunk_row + offset // SPACING, target.head, rows), state * (1 / HELD_AS))
+                gl.store(
+                    _cells(target.states.every_chunk, run.chunk_row + offset // SPACING, target.head, rows),
+                    state * (1 / HELD_AS),
+                )
         if target.states.snapshots is not None:
             if offset == run.snapshot_at:
                 gl.store(_cells(target.states.snapshots, run.request, target.head, rows), state * (1 / HELD_AS))

@@ -19,6 +19,7 @@ from plait.core.hopper.primitives import (
     left_operand,
     offset_columns,
     pick,
+    reinterpret,
     relabel,
     right_operand,
     row_index,
@@ -41,7 +42,7 @@ _LANES = gl.constexpr(gl.BlockedLayout([1, 1, 8, 8], [4, 8, 1, 1], [4, 1, 1, 1],
 class Workspace(NamedTuple):
     products: gl.shared_memory_descriptor  # [2 C, C]
     blocks: gl.shared_memory_descriptor  # [2 C, 8]: the part of each row in its diagonal block
-    inverses: gl.shared_memory_descriptor  # [C, C / 2]: those blocks' inverses, transposed, on two diagonals
+    inverses: gl.shared_memory_descriptor  # [C, C / 2]: those blocks' inverses, transposed, each twice
 
 
 @gluon.jit
@@ -66,7 +67,7 @@ def diagonal_blocks(products: gl.tensor) -> gl.tensor:
 def _invert_blocks(space: Workspace) -> None:
     GIVEN: gl.constexpr = gl.SliceLayout(1, _LANES)
     FOUND: gl.constexpr = gl.SliceLayout(3, _LANES)
-    blocks = space.blocks._reinterpret(gl.float32, [2, C // _BLOCK, _BLOCK, _BLOCK], unswizzled(3))
+    blocks = reinterpret(space.blocks, gl.float32, [2, C // _BLOCK, _BLOCK, _BLOCK], unswizzled(3))
     negated = blocks.index(0).load(GIVEN)
     block, column, row = axis_index(C // _BLOCK, 0, FOUND), axis_index(_BLOCK, 1, FOUND), axis_index(_BLOCK, 2, FOUND)
     inverse = ((fresh(column) == row) & (block >= 0)).to(gl.float32)
@@ -74,8 +75,8 @@ def _invert_blocks(space: Workspace) -> None:
         factors = relabel(pick(negated, axis_index(_BLOCK, 2, GIVEN) == step, 2), gl.SliceLayout(1, FOUND))
         known = pick(inverse, row == step, 2)[:, :, None]
         inverse = gl.where(row > step, inverse + factors[:, None, :] * known, inverse)
-    placed = gl.join(gl.where(block % 2 == 0, inverse, 0.0), gl.where(block % 2 == 0, 0.0, inverse))
-    space.inverses.store(placed.permute([0, 1, 3, 2]).reshape([C, _HALF]).to(gl.float16))
+    halves = to_half(inverse)
+    space.inverses.store(gl.join(halves, halves).permute([0, 1, 3, 2]).reshape([C, _HALF]))
 
 
 @gluon.jit
@@ -88,25 +89,39 @@ def _times(left: gl.tensor, right: gl.tensor, total: gl.tensor | None) -> gl.ten
 
 
 @gluon.jit
+def _keep(x: gl.tensor, BELOW: gl.constexpr) -> gl.tensor:
+    """Zeroes all blocks but those on the diagonal, or `BELOW` it. That costs nothing: they are whole registers."""
+    kept = row_index(_HALF, _WARP) // _BLOCK == column_index(_HALF, _WARP) // _BLOCK + BELOW
+    return gl.where(kept, x, gl.zeros_like(x))
+
+
+@gluon.jit
 def _invert_half(space: Workspace, FIRST: gl.constexpr) -> gl.tensor:
     """Every warp finds the inverse's transpose, whose registers are then already those of a right operand."""
-    negated = space.products.slice(FIRST, _HALF, 0).slice(FIRST, _HALF, 1).load(_RIGHT)
+    negated = _keep(space.products.slice(FIRST, _HALF, 0).slice(FIRST, _HALF, 1).load(_WARP), 1)
     blocks = space.inverses.slice(FIRST, _HALF)
-    transposed = blocks.load(_WARP)
-    half_way = to_half(_times(blocks.permute([1, 0]).load(_LEFT), negated, None))
-    corner = to_half(_times(transposed, half_way.permute([1, 0]), None))
+    plain, transposed = _keep(blocks.permute([1, 0]).load(_WARP), 0), _keep(blocks.load(_WARP), 0)
+    corner = to_half(_times(to_half(_times(transposed, negated.permute([1, 0]), None)), plain.permute([1, 0]), None))
     above = row_index(_HALF, _WARP) // _BLOCK < column_index(_HALF, _WARP) // _BLOCK
     return gl.where(above, corner, transposed).permute([1, 0])
 
 
 @gluon.jit
+def _identity_above_scores(products: gl.tensor) -> gl.tensor:
+    LAYOUT: gl.constexpr = accumulator(C)
+    rows, columns = row_index(2 * C, LAYOUT), column_index(C, LAYOUT)
+    i, j = offset_columns(rows - C, C, LAYOUT)
+    # Spelt out by bits, so that the compiler sees how few different values a thread has.
+    same_block = ((rows ^ columns) & _BLOCK == 0) & (fresh(rows // _HALF) == columns // _HALF)
+    return gl.where(j <= i, products, (same_block & ((rows ^ columns) % _BLOCK == 0)).to(gl.float32))
+
+
+@gluon.jit
 def solve(products: gl.tensor, space: Workspace) -> gl.tensor:
-    """T above P T, from -L above P."""
+    """T above P T, from -L above P. What they hold above their diagonals, and L on it, does not matter."""
     space.products.store(to_half(products))
     space.blocks.store(diagonal_blocks(products))
-    rows = row_index(2 * C, accumulator(C))
-    i, j = offset_columns(rows, C, accumulator(C))
-    left, right = column_halves(products * (rows // C).to(gl.float32) + (i == j).to(gl.float32), _WARP)
+    left, right = column_halves(_identity_above_scores(products), _WARP)
     right = to_half(right)
     _invert_blocks(space)
     first, second = _invert_half(space, 0), _invert_half(space, _HALF)

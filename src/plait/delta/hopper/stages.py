@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from plait.core.hopper.primitives import allocate_barriers, swizzled, sync_warps, unswizzled
+from plait.core.hopper.primitives import allocate_barriers, reinterpret, swizzled, sync_warps, unswizzled
 
 C = gl.constexpr(32)  # tokens in a chunk
 D = gl.constexpr(128)  # channels of a key or value
@@ -77,7 +77,7 @@ def retyped(tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.shared
     if tile.dtype == DTYPE:
         return tile
     else:
-        return tile._reinterpret(DTYPE, [2 * C, D], swizzled(D))
+        return reinterpret(tile, DTYPE, [2 * C, D], swizzled(D))
 
 
 @gluon.jit
