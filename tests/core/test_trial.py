@@ -66,7 +66,7 @@ def test_the_trial_has_the_calls_options_and_leaves_the_random_numbers(kernel, b
     random_state = torch.get_rng_state()
     assert checked_choice(case).backend == "hopper"
     assert torch.equal(torch.get_rng_state(), random_state)
-    ((sample,), _), ((call,), _) = kernel.call_args_list
+    ((sample,), _), _, ((call,), _) = kernel.call_args_list
     assert op.variant_of(sample._replace(scale=call.scale, pad_slot=call.pad_slot)) == op.variant_of(call)
 
 

@@ -164,6 +164,13 @@ def widen(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def uniform(condition: gl.tensor) -> gl.tensor:
+    """A condition that a whole warp shares, in a form that ptxas can tell is shared."""
+    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
+    return gl.inline_asm_elementwise(ASM, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
 def reciprocal(x: gl.tensor) -> gl.tensor:
     """One instruction, where a division takes several to keep subnormal numbers."""
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)

@@ -53,7 +53,9 @@ def follow_previous_kernel() -> None:
 
 def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> Any:
     """Launches on the current stream of `device`, whichever device is current. Returns the kernel, if one ran."""
-    return None if 0 in grid else _call(compiled[grid], device, *arguments, **constants)
+    if 0 in grid:
+        return None
+    return _call(lambda *values, **options: compiled[grid](*values, **options), device, *arguments, **constants)
 
 
 class Launch(NamedTuple):

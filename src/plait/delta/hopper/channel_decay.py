@@ -28,11 +28,12 @@ from plait.core.hopper.primitives import (
     sync_warps,
     to_half,
     two_parts,
+    uniform,
     widen,
 )
 from plait.core.portable.numerics import LOG2_E, exp
 from plait.core.portable.views import load
-from plait.delta.hopper.stages import READER_SHIFT, C, D, Stage, publish, retyped
+from plait.delta.hopper.stages import READER_SHIFT, C, D, Stage, publish, retyped, stage_of
 from plait.delta.portable.gates import STRONGEST_DECAY, Gates, bounded
 
 _BLOCK = gl.constexpr(8)
@@ -147,16 +148,18 @@ def _blocks_apart() -> gl.tensor:
 
 @gluon.jit
 def _find_far_products(
-    stage: Stage,
+    ring: Stage,
+    index: gl.tensor,
     units: gl.shared_memory_descriptor,
     summed: gl.tensor,
     totals: gl.shared_memory_descriptor,
     far: gl.shared_memory_descriptor,
 ) -> None:
     """Leaves A above P in `far`, right for tokens in different blocks."""
-    raw, tile, block = retyped(stage.readers, stage.v.dtype), retyped(stage.writers, gl.float16), _index(BLOCKS, 0)
-    span = 1
+    block, span = _index(BLOCKS, 0), 1
     while span < BLOCKS:
+        stage = stage_of(ring, fresh(index))
+        raw, tile = retyped(stage.readers, stage.v.dtype), retyped(stage.writers, gl.float16)
         middle = block & -2 * span | span
         factor = gl.exp2(-gl.abs(summed + (_sum_before(totals, block) - _sum_before(totals, middle))))
         _write(tile, _unit_rows(raw, units, 0) * factor, _unit_rows(raw, units, C) * factor)
@@ -170,16 +173,19 @@ def _find_far_products(
 
 @gluon.jit
 def _products(
-    stage: Stage,
+    ring: Stage,
+    index: gl.tensor,
     summed: gl.tensor,
     totals: gl.shared_memory_descriptor,
     units: gl.shared_memory_descriptor,
     spare: gl.shared_memory_descriptor,
     STEEP: gl.constexpr,
 ) -> gl.tensor:
+    # Where both arms of a branch derive wgmma descriptors from one address, ptxas may compute them in only one.
+    stage = stage_of(ring, fresh(index))
     raw, block = retyped(stage.readers, stage.v.dtype), _index(BLOCKS, 0)
     if STEEP:
-        _find_far_products(stage, units, summed, totals, spare)
+        _find_far_products(ring, index, units, summed, totals, spare)
     start, whole = _sum_before(totals, block), _sum_of(totals)
     stage.decay.store(gl.exp2(whole))
     shift = gl.zeros_like(start) + READER_SHIFT
@@ -213,7 +219,8 @@ def _products(
 
 @gluon.jit
 def decayed_products(
-    stage: Stage,
+    ring: Stage,
+    index: gl.tensor,
     summed: gl.tensor,
     totals: gl.shared_memory_descriptor,
     units: gl.shared_memory_descriptor,
@@ -225,8 +232,8 @@ def decayed_products(
     `units` has the factors that give the rows of k and q unit length. With similar keys, T leaves little of A but the
     rounding of k_j, and the state would collect the rounding of the writers. So both go in as two parts.
     """
-    if not MILD and gl.min(_sum_of(totals), 0) < -_WIDEST_FALL:
-        products = _products(stage, summed, totals, units, spare, True)
+    if not MILD and uniform(gl.min(_sum_of(totals), 0) < -_WIDEST_FALL):
+        products = _products(ring, index, summed, totals, units, spare, True)
     else:
-        products = _products(stage, summed, totals, units, spare, False)
+        products = _products(ring, index, summed, totals, units, spare, False)
     return products

@@ -157,13 +157,12 @@ def prepare_chunks(
         stage, present, beta = stage_of(ring, index), source.length - offset, _scalars_of(notes.beta, turn)
         finish_loading(stage, parity, present, PER_CHANNEL)
         started = _start_products(stage)
-        index, parity = step_on(ring, index, parity, PREPARERS)
 
         if PER_CHANNEL:
             summed = sum_gates(raw_gates(stage, source.g.dtype), gates, gate, present, notes.sums, MILD)
             _, units, lengths = _measure(started, is_key, notes, NORMALIZE)
             notes.units.store(units.reshape([2 * C]))
-            products = decayed_products(stage, summed, notes.sums, notes.units, notes.space.products, MILD)
+            products = decayed_products(ring, index, summed, notes.sums, notes.units, notes.space.products, MILD)
             reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
             units = 1.0
         else:
@@ -189,4 +188,5 @@ def prepare_chunks(
         stage.solved.store(gl.join(most, rest).permute([2, 0, 1]).reshape([4 * C, C]))
         publish()
         mbarrier.arrive(stage.ready)
+        index, parity = step_on(ring, index, parity, PREPARERS)
         turn = (turn + 1) & (_BATCH - 1)
