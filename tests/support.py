@@ -8,6 +8,8 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_HOPPER = DEVICE == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+# Small batches get another Hopper kernel than large ones, so tests also run with the latter forced.
+HOPPER = ["hopper", "hopper whole"]
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1e-2, torch.float32: 1e-4}
 
 needs_package_index = pytest.mark.skipif(

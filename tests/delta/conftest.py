@@ -15,7 +15,7 @@ import plait
 from plait.core.op import record_choices
 from tests.delta import cases
 from tests.delta.cases import conv_case, decode_case, norm_case, prefill_case, with_outputs, with_ring
-from tests.support import ON_HOPPER
+from tests.support import HOPPER, ON_HOPPER
 
 # A typical call of each op, for the promises that they all make.
 TYPICAL = {
@@ -44,7 +44,7 @@ def pytest_configure(config):
 
 def _is_wanted(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    offered = any(isinstance(value, str) and value == "hopper" for value in parameters.values())
+    offered = any(isinstance(value, str) and value in HOPPER for value in parameters.values())
     if not offered or Path(__file__).parent not in item.path.parents:
         return True
     mark = item.get_closest_marker("gluon_too")
@@ -60,33 +60,35 @@ def pytest_collection_modifyitems(items):
 
 @contextlib.contextmanager
 def _running_on(name, monkeypatch):
-    if name != "hopper":
+    if name not in HOPPER:
         with plait.use_backend(name):
-            yield
+            yield name
         return
     if not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
     # Watched and not forced, since some tests also call ops that have no Hopper kernel.
     monkeypatch.delenv("PLAIT_BACKEND", raising=False)
     monkeypatch.setattr(cases, "USUAL", cases.SQUARE)
+    if name == "hopper whole":
+        monkeypatch.setattr("plait.delta.hopper.prefill.has_room_for_halves", lambda runs, processors: False)
     with record_choices() as choices:
-        yield
+        yield "hopper"
     prefills = [choice for choice in choices if choice.op == "delta_prefill"]
     assert not {choice.passed_over["hopper"] for choice in prefills if choice.passed_over}
     assert any(choice.backend == "hopper" for choice in prefills), "no call ran on hopper"
 
 
-@pytest.fixture(params=["torch", "triton", "hopper"])
+@pytest.fixture(params=["torch", "triton", *HOPPER])
 def backend(request, monkeypatch):
-    with _running_on(request.param, monkeypatch):
-        yield request.param
+    with _running_on(request.param, monkeypatch) as name:
+        yield name
 
 
-@pytest.fixture(params=["triton", "hopper"])
+@pytest.fixture(params=["triton", *HOPPER])
 def kernels(request, monkeypatch):
     monkeypatch.delenv("PLAIT_CHECK", raising=False)
-    with _running_on(request.param, monkeypatch):
-        yield request.param
+    with _running_on(request.param, monkeypatch) as name:
+        yield name
 
 
 @pytest.fixture

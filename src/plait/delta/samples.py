@@ -31,12 +31,13 @@ def _prefill_like(call: PrefillCall, lengths: tuple[int, ...]) -> PrefillCall:
     channels, state = call.g.shape[3:], (_HEADS, value_dim, key_dim)
     # One head remembers across the pieces of a split, and the other forgets within a chunk.
     g = normal(*tokens, _HEADS, *channels) + cpu(-9.0, -2.0).view(_HEADS, *[1] * len(channels))
+    g[:, 100:120, 1] += 22  # steep enough for the kernel to take another path
     beta = normal(*tokens, _HEADS) - 2
     values = {
         "q": normal(*tokens, 1, key_dim),
         "k": normal(*tokens, 1, key_dim) * key_dim**-0.5,
         "v": normal(*tokens, _HEADS, value_dim),
-        "g": g if call.raw_gate else -g.exp(),
+        "g": g if call.raw_gate else -torch.nn.functional.softplus(g),
         "beta": beta.sigmoid() if call.sigmoid_scale is None else beta,
         "out": normal(*tokens, _HEADS, value_dim),
         "state": normal(requests, *state),

@@ -1,7 +1,7 @@
 """Long requests on few heads, which the Hopper kernel cuts into pieces.
 
-Unless a test says otherwise, pieces have 896 tokens, and longer requests are cut. Where states within a request are
-asked for, it takes four pieces to be cut, so those tests shorten the pieces to 256.
+Unless a test says otherwise, pieces have 512 tokens, and a request is cut if it has more than 768. Where states within
+a request are asked for, it takes more than three pieces, so those tests shorten the pieces to 256.
 """
 
 import pytest
@@ -11,32 +11,33 @@ import plait
 from tests.delta import cases
 from tests.delta.cases import NAN, Heads, check_poisoned, check_replay, with_outputs
 from tests.delta.long_cases import check_long, in_fp32, long_case
-from tests.support import assert_close, boundaries, ints, randn
+from tests.support import HOPPER, assert_close, boundaries, ints, randn
 
 pytestmark = [
     pytest.mark.gluon_too,
     pytest.mark.usefixtures("kernels"),
-    pytest.mark.parametrize("kernels", ["hopper"], indirect=True),
+    pytest.mark.parametrize("kernels", HOPPER, indirect=True),
 ]
 
-# Each rule, dtype and set of optional tensors costs two slow compilations, so the tests share a few.
+# Each rule, dtype and set of optional tensors costs two compilations, so the tests share a few.
 RULES = pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 
 
 @pytest.fixture(autouse=True)
-def splitting_allowed():
+def splitting_allowed(monkeypatch):
+    monkeypatch.setattr("plait.delta.hopper.prefill.shortest_span", lambda group: 512)
     with plait.batch_invariant(False):
         yield
 
 
 @pytest.fixture
-def short_pieces(monkeypatch):
+def short_pieces(splitting_allowed, monkeypatch):
     monkeypatch.setattr("plait.delta.hopper.prefill.shortest_span", lambda group: 256)
 
 
 def ragged_case(rule, **options):
     """Cut requests that resume, start afresh and are padding, among short and empty ones, and rows of no request."""
-    lengths, slots = [3, 1300, 0, 1100, 896, 1793, 70, 0], [7, 0, 1, -1, 4, 2, -1, 9]
+    lengths, slots = [3, 1300, 0, 1100, 768, 1537, 70, 0], [7, 0, 1, -1, 4, 2, -1, 9]
     case = long_case(rule, lengths, slots=slots, has_state=[True] * 5 + [False] * 3, spare=40, **options)
     case["state"][[2, 3, 5, 6, 8]] = NAN
     for name in ("q", "k", "v", "g", "beta"):
@@ -45,7 +46,7 @@ def ragged_case(rule, **options):
 
 
 # The longest that stays whole; a last piece of one token; only full pieces; a last chunk that is partly full.
-@pytest.mark.parametrize("length", [896, 897, 1792, 2100])
+@pytest.mark.parametrize("length", [768, 1025, 1536, 2100])
 @RULES
 def test_one_request(rule, length):
     check_long(long_case(rule, [length]))
@@ -120,11 +121,35 @@ def test_without_decay_the_first_piece_still_matters(rule, beta, has_state):
     check_long(case)
 
 
+@pytest.mark.parametrize("rule", cases.FINAL)
+def test_a_large_state_shows_through_a_piece_until_it_has_faded(rule):
+    case = long_case(rule, [2100])
+    case["g"].fill_(-0.03)  # 2^-11 in 256 tokens, and 2^-22 in 512
+    case["v"][500:512] *= 1e6
+    check_long(case)
+
+
+@pytest.mark.parametrize("rule", cases.FINAL)
+def test_strong_decay_within_a_piece_ends_its_correction(rule):
+    case = long_case(rule, [2100])
+    case["g"][[700, 701, 1300, 1301, 1540, 1541]] = -20
+    check_long(case)
+
+
+@pytest.mark.parametrize("rule", ["gdn", "kda bounded", "kda softplus"])
+def test_more_runs_than_processors(rule):
+    # Each head then has one block instead of two, which is another kernel.
+    case = long_case(rule, [1600, *range(1, 80)])
+    if rule == "kda softplus":
+        case["g"][100:140, :, ::8] = 25
+    check_long(case)
+
+
 @pytest.mark.parametrize("g", [-20, -float("inf")])
 @pytest.mark.parametrize("rule", cases.FINAL)
 def test_strong_decay_on_both_sides_of_a_border(rule, g):
     case = long_case(rule, [2100])
-    case["g"][[895, 1792, 1800], 0] = g
+    case["g"][[511, 1024, 1540], 0] = g
     check_long(case)
 
 

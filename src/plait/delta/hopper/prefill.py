@@ -12,9 +12,9 @@ from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import pool_view, view
 from plait.delta.calls import SNAPSHOT_TOKENS, PrefillCall
 from plait.delta.hopper.fused import fused_kernel
-from plait.delta.hopper.join import chain_launch, correct_launch
+from plait.delta.hopper.join import allocate_pieces, chain_launch, correct_launch
 from plait.delta.hopper.loads import describe_rows, describe_strip
-from plait.delta.hopper.plan import CARRIES, FIELDS, FILL_TOKENS, plan_kernel
+from plait.delta.hopper.plan import FIELDS, FILL_TOKENS, plan_kernel
 from plait.delta.hopper.stages import D
 from plait.delta.portable import prefill as portable
 from plait.delta.portable.gates import gates_of, is_per_channel
@@ -47,15 +47,21 @@ def shortest_span(group: int) -> int:
 def choose_split(batch: int, tokens: int, heads: int, group: int, processors: int, rerun: bool) -> Split:
     """Cuts the batch's tokens so that every processor has a run. Every piece but the first has two.
 
-    With `rerun`, the pieces' runs take two rounds and their reruns a third, which only pays from four pieces on.
+    That pays from one and a half pieces on. With `rerun`, the runs take two rounds and the reruns a third, which
+    only pays beyond three pieces.
     """
     share = processors // heads
     pieces = max(1, share + 1 if rerun else (share + 1) // 2)
     span = max(shortest_span(group), ceil_div(batch * tokens, pieces * SNAPSHOT_TOKENS) * SNAPSHOT_TOKENS)
-    longest_whole = 3 * span if rerun else span
+    longest_whole = 3 * span if rerun else 3 * span // 2
     if is_batch_invariant() or tokens <= longest_whole:
         return Split(1, tokens, 0)
     return Split(span, longest_whole, (batch * tokens - 1) // span)
+
+
+def has_room_for_halves(runs: int, processors: int) -> bool:
+    """Whether each run gets two blocks, with half of the values each. That is faster, and changes no bit."""
+    return 2 * runs <= processors
 
 
 def _make_plan(call: PrefillCall, out: Tensor, split: Split, rerun: bool) -> tuple[Tensor, Tensor | None]:
@@ -93,8 +99,7 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
     span, _, later_pieces = split = choose_split(batch, tokens, heads, group, processors, rerun)
     table, reruns = _make_plan(call, out, split, rerun)
 
-    carries = pool_view(out.new_empty(CARRIES.value * later_pieces, heads, _DIM, _DIM, dtype=torch.float32))
-    readouts = view(out.new_empty(0 if rerun else later_pieces, span, heads, _DIM))
+    pieces = allocate_pieces(out, later_pieces, span, corrected=not rerun)
     q, k, gates, per_channel = describe_strip(call.q), describe_strip(call.k), gates_of(call), is_per_channel(call)
     g, gates = (describe_rows(call.g), gates._replace(g=None)) if per_channel else (k, gates)
     # What only the plan reads is left out, so that it compiles no further variant.
@@ -103,17 +108,17 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
 
     def runs(entries: Tensor, halves: bool) -> Launch:
         v = describe_strip(call.v) if halves else describe_rows(call.v)
-        arguments = (entries, q, k, v, g, gates, view(out), states, carries, readouts, call.scale, heads, group)
+        arguments = (entries, q, k, v, g, gates, view(out), states, pieces, call.scale, heads, group)
         options = {"NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
         return Launch(fused_kernel, len(entries) * heads * (1 + halves), arguments, options)
 
     def joins() -> list[Launch]:
-        chain = chain_launch(table, carries, states.pool if call.update_state else None, later_pieces, heads)
+        chain = chain_launch(table, pieces.carries, states.pool if call.update_state else None, later_pieces, heads)
         if reruns is not None:
-            return [chain, runs(reruns, 2 * later_pieces * heads <= processors)]
-        return [chain, correct_launch(table, carries, readouts, view(out), later_pieces, heads, span)]
+            return [chain, runs(reruns, has_room_for_halves(later_pieces * heads, processors))]
+        return [chain, correct_launch(table, pieces, view(out), later_pieces, heads, span)]
 
-    halves = 2 * len(table) * heads <= processors
+    halves = has_room_for_halves(len(table) * heads, processors)
     compiled = runs(table, halves).run(device)
     for join in joins() if later_pieces else ():
         join.run(device)

@@ -1,4 +1,4 @@
-"""The warpgroups that run ahead of the state. Each loads every other chunk and does all that needs no state.
+"""The warpgroups that run ahead of the state. They take turns at the chunks, and do all that needs no state.
 
 With G the running sum of g in the chunk, and unit-length keys:
 
@@ -18,7 +18,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from plait.core.hopper.primitives import (
     accumulator,
-    axis_index,
     column_halves,
     column_index,
     for_columns,
@@ -26,31 +25,28 @@ from plait.core.hopper.primitives import (
     fresh,
     pick,
     quick_log2,
-    reinterpret,
     relabel,
     row_index,
     running_sum,
+    sync_warps,
     two_parts,
     unswizzled,
 )
 from plait.core.portable.numerics import LOG2_E
-from plait.core.portable.views import View, fetch
 from plait.delta.hopper.channel_decay import BLOCKS, decayed_products, read_gate, sum_gates
 from plait.delta.hopper.loads import Source, finish_loading, raw_gates
+from plait.delta.hopper.scalars import BATCH, batch_tokens, fetch_scalars, note_scalars, scalars_of
 from plait.delta.hopper.solve import Workspace, allocate_workspace, diagonal_blocks, solve
 from plait.delta.hopper.stages import READER_SHIFT, STATE_SHIFT, C, D, Stage, publish, retyped, stage_of, step_on
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, log_decay, step_size
 
 _SMALL = gl.constexpr(accumulator(C.value))
-# Per-token scalars are prepared for several chunks at once: [chunk, keys or queries, token], a chunk to a warp.
-_BATCH = gl.constexpr(4)
-_SCALARS = gl.constexpr(gl.BlockedLayout([1, 1, 1], [1, 1, 32], [4, 1, 1], [2, 1, 0]))
 
 
 class Notes(NamedTuple):
     """Where the warps of one preparer exchange results. The vectors run over the keys and then the queries."""
 
-    units: gl.shared_memory_descriptor  # the factor that gives a row unit length
+    units: gl.shared_memory_descriptor  # the factor that gives a row unit length. GDN: its log2, less G
     lengths: gl.shared_memory_descriptor  # the length that it should then count as having
     beta: gl.shared_memory_descriptor  # of a batch of chunks
     sums: gl.shared_memory_descriptor  # GDN: their G in base 2. KDA: the total of each block of tokens
@@ -59,35 +55,14 @@ class Notes(NamedTuple):
 
 @gluon.jit
 def allocate_notes(PER_CHANNEL: gl.constexpr) -> Notes:
-    SUMS: gl.constexpr = [BLOCKS, D] if PER_CHANNEL else [_BATCH, 2 * C]
+    SUMS: gl.constexpr = [BLOCKS, D] if PER_CHANNEL else [BATCH, 2 * C]
     return Notes(
         gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
         gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, [_BATCH, 2 * C], unswizzled(2)),
+        gl.allocate_shared_memory(gl.float32, [BATCH, 2 * C], unswizzled(2)),
         gl.allocate_shared_memory(gl.float32, SUMS, unswizzled(2)),
         allocate_workspace(),
     )
-
-
-@gluon.jit
-def _batch_tokens(offset: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
-    return offset + axis_index(_BATCH, 0, _SCALARS) * STRIDE + axis_index(C, 2, _SCALARS)
-
-
-@gluon.jit
-def _fetch_scalars(x: View, source: Source, offset: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
-    token = _batch_tokens(offset, STRIDE)
-    return fetch(x, (source.row, source.start + token, source.head), token < source.length)
-
-
-@gluon.jit
-def _note_scalars(batch: gl.shared_memory_descriptor, x: gl.tensor) -> None:
-    batch.store(gl.broadcast(x, axis_index(2, 1, _SCALARS))[0].reshape([_BATCH, 2 * C]))
-
-
-@gluon.jit
-def _scalars_of(batch: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    return reinterpret(batch, gl.float32, [_BATCH, 2 * C], unswizzled(1)).index(turn)
 
 
 @gluon.jit
@@ -99,7 +74,7 @@ def _start_products(stage: Stage) -> gl.tensor:
 
 @gluon.jit
 def _measure(started: gl.tensor, is_key: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """(the rows' products with the keys, their `units`, their `lengths`). The last two also go into the notes."""
+    """(the rows' products with the keys, their `units`, their `lengths`). The lengths also go into the notes."""
     products, with_queries = column_halves(warpgroup_mma_wait(0, deps=[started]), _SMALL)
     with_own = gl.where(is_key, products, with_queries)
     on_diagonal = row_index(2 * C, accumulator(8)) % 8 == column_index(8, accumulator(8))
@@ -123,6 +98,24 @@ def _bring_near_unit_length(stage: Stage, units: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _decay_by_head(
+    stage: Stage,
+    products: gl.tensor,
+    units: gl.tensor,
+    sums: gl.shared_memory_descriptor,
+    spare: gl.shared_memory_descriptor,
+) -> gl.tuple:
+    """GDN's (A above P, but for the rows' `units`; the factors with which rows read the state; and write it)."""
+    so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)
+    spare.store((quick_log2(units) - so_far).reshape([2 * C]))
+    products *= gl.exp2(so_far + for_columns(spare.slice(0, C), _SMALL))
+    if stage.readers.dtype == gl.float16:
+        units = _bring_near_unit_length(stage, units)
+    stage.decay.store(gl.exp2(whole).reshape([1]))
+    return products, units * gl.exp2(so_far), units * gl.exp2(whole - so_far)
+
+
+@gluon.jit
 def prepare_chunks(
     ring: Stage,
     notes: Notes,
@@ -134,27 +127,28 @@ def prepare_chunks(
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
 ) -> None:
-    TIGHT: gl.constexpr = ring.v.shape[2] == D
+    TIGHT: gl.constexpr = ring.v.shape[2] == D  # beside two scans, hoisted addresses would spill
     PER_CHANNEL: gl.constexpr = gates.per_channel
     STRIDE: gl.constexpr = PREPARERS * C
-    raw_beta = _fetch_scalars(gates.beta, source, FIRST * C, STRIDE)
+    raw_beta = fetch_scalars(gates.beta, source, FIRST * C, STRIDE)
     if PER_CHANNEL:
         gate = read_gate(gates, source.head)
     else:
-        raw_g = _fetch_scalars(gates.g, source, FIRST * C, STRIDE)
-    is_key = fresh(row_index(2 * C, _SMALL) // C) == 0
+        raw_g = fetch_scalars(gates.g, source, FIRST * C, STRIDE)
+    is_key = fresh(row_index(2 * C, _SMALL) // C) == 0  # as a uniform predicate, each use would cost an instruction
 
     index, parity, turn = gl.to_tensor(FIRST), 0, 0
     for offset in tl.range(FIRST * C, source.length, STRIDE, disable_licm=TIGHT):
         if turn == 0:
-            inside = _batch_tokens(offset, STRIDE) < source.length
-            _note_scalars(notes.beta, gl.where(inside, step_size(gates, raw_beta.to(gl.float32)), 0.0))
-            raw_beta = _fetch_scalars(gates.beta, source, offset + _BATCH * STRIDE, STRIDE)
+            inside = batch_tokens(offset, STRIDE) < source.length
+            note_scalars(notes.beta, gl.where(inside, step_size(gates, raw_beta.to(gl.float32)), 0.0))
+            raw_beta = fetch_scalars(gates.beta, source, offset + BATCH * STRIDE, STRIDE)
             if not PER_CHANNEL:
                 g = bounded(log_decay(gates, raw_g.to(gl.float32), source.head, 0, True))
-                _note_scalars(notes.sums, running_sum(gl.where(inside, g, 0.0) * LOG2_E, 2))
-                raw_g = _fetch_scalars(gates.g, source, offset + _BATCH * STRIDE, STRIDE)
-        stage, present, beta = stage_of(ring, index), source.length - offset, _scalars_of(notes.beta, turn)
+                note_scalars(notes.sums, running_sum(gl.where(inside, g, 0.0) * LOG2_E, 2))
+                raw_g = fetch_scalars(gates.g, source, offset + BATCH * STRIDE, STRIDE)
+            sync_warps()
+        stage, present, beta = stage_of(ring, index), source.length - offset, scalars_of(notes.beta, turn)
         finish_loading(stage, parity, present, PER_CHANNEL)
         started = _start_products(stage)
 
@@ -167,15 +161,8 @@ def prepare_chunks(
             units = 1.0
         else:
             products, units, lengths = _measure(started, is_key, notes, NORMALIZE)
-            sums = _scalars_of(notes.sums, turn)
-            so_far, whole = for_rows(sums, _SMALL), for_rows(sums.slice(C - 1, 1), _SMALL)
-            notes.units.store((quick_log2(units) - so_far).reshape([2 * C]))
-            products *= gl.exp2(so_far + for_columns(notes.units.slice(0, C), _SMALL))
-            left = units
-            if stage.readers.dtype == gl.float16:
-                left = _bring_near_unit_length(stage, units)
-            reading, writing = left * gl.exp2(so_far), left * gl.exp2(whole - so_far)
-            stage.decay.store(gl.exp2(whole).reshape([1]))
+            sums = scalars_of(notes.sums, turn)
+            products, reading, writing = _decay_by_head(stage, products, units, sums, notes.units)
 
         products *= gl.where(is_key, -for_rows(beta, _SMALL) * lengths * lengths, 1.0) * units
         lengths *= gl.where(is_key, 1.0, scale)
@@ -189,4 +176,4 @@ def prepare_chunks(
         publish()
         mbarrier.arrive(stage.ready)
         index, parity = step_on(ring, index, parity, PREPARERS)
-        turn = (turn + 1) & (_BATCH - 1)
+        turn = (turn + 1) & (BATCH - 1)

@@ -1,4 +1,4 @@
-"""The warpgroups that carry the state. Each holds half of its rows in registers, through all of a run.
+"""The warpgroups that carry the state. Each holds 64 of its rows in registers, through all of a run.
 
     R^T = V^T - S K^T        U^T = R^T T^T        O^T = S Q^T + R^T (P T)^T        S' = S * decay + U^T writers
 
@@ -6,6 +6,7 @@ Working transposed keeps S, R and U on the left of every product, where tensor c
 the updates U nearly cancel, so T and U go in as two 16-bit parts each.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
@@ -24,7 +25,7 @@ from plait.core.hopper.primitives import (
     widen,
 )
 from plait.core.portable.views import View, at
-from plait.delta.hopper.join import pack_transition
+from plait.delta.hopper.join import NEGLIGIBLE, REACH_STEP, pack_transition
 from plait.delta.hopper.loads import Source, refill
 from plait.delta.hopper.stages import ROWS, STATE_SHIFT, C, D, Stage, stage_of, step_on
 from plait.delta.hopper.target import Target, send
@@ -99,6 +100,11 @@ def _advance(
 
 
 @gluon.jit
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@gluon.jit
 def _cells(states: View, slot: gl.tensor, head: gl.tensor, rows: gl.tensor) -> gl.tensor:
     """Pointers to this warpgroup's rows of a state. With the constant part added last, they need few registers."""
     channels = column_index(D, _STATE)
@@ -110,6 +116,7 @@ def _cells(states: View, slot: gl.tensor, head: gl.tensor, rows: gl.tensor) -> g
 def scan_chunks(
     ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, MOVES: gl.constexpr
 ) -> None:
+    """Carries the block's rows from FIRST on. If it `MOVES`, it also does the work of a mover."""
     HELD_AS: gl.constexpr = 2.0**-STATE_SHIFT if PER_CHANNEL else 1.0
     STAGES: gl.constexpr = ring.ready.shape[0]
     run, rows = target.run, target.first_value + FIRST + row_index(ROWS, _STATE)
@@ -123,19 +130,20 @@ def scan_chunks(
             state = gl.load(_cells(target.states.pool, run.first_slot, target.head, rows)).to(gl.float32)
     state *= HELD_AS
 
-    index, parity = 0, 0
+    index, parity, reach = 0, 0, 0
     sync_warps()  # or Triton would put one into the loop, for the first loads
     for offset in range(0, run.length, C):
         stage = stage_of(ring, index)
         if target.states.every_chunk is not None:
             if (offset % SPACING == 0) & (run.chunk_row >= 0):
-                gl.store(
-                    _cells(target.states.every_chunk, run.chunk_row + offset // SPACING, target.head, rows),
-                    state * (1 / HELD_AS),
-                )
+                row = run.chunk_row + offset // SPACING
+                gl.store(_cells(target.states.every_chunk, row, target.head, rows), state * (1 / HELD_AS))
         if target.states.snapshots is not None:
             if offset == run.snapshot_at:
                 gl.store(_cells(target.states.snapshots, run.request, target.head, rows), state * (1 / HELD_AS))
+        if target.is_transition & (offset % REACH_STEP == 0):
+            largest = gl.reduce(gl.reduce(gl.abs(state), 1, _larger), 0, _larger)
+            reach = gl.where(largest < NEGLIGIBLE * HELD_AS, reach, offset + REACH_STEP)
         state = _advance(state, stage, parity, FIRST, PER_CHANNEL)
         if MOVES:
             send(stage, target, offset, FIRST)
@@ -146,6 +154,8 @@ def scan_chunks(
         index, parity = step_on(ring, index, parity, 1)
 
     state *= 1 / HELD_AS
+    if target.is_transition:
+        gl.store(target.reaches + FIRST // ROWS, reach)
     if run.last_carry >= 0:
         carried = gl.where(target.is_transition, pack_transition(state), state)
         gl.store(_cells(target.carries, run.last_carry, target.head, rows), carried)

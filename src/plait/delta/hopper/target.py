@@ -17,6 +17,7 @@ _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 class Target(NamedTuple):
     out: gl.tensor  # points at the first output
     stride: gl.tensor
+    reaches: gl.tensor  # of a transition, from `first_value` on
     states: States
     carries: View
     run: Run
