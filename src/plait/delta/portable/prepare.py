@@ -28,7 +28,6 @@ from plait.core.portable.views import View, at, fetch, load, store, within
 from plait.delta.portable.gates import NORM_EPS, Gates, bounded, log_decay, step_size
 
 _G_SCALE = tl.constexpr(1024.0)  # lifts weak decays clear of fp16's subnormals; the strongest still fits
-_WIDEST_EXPONENT = tl.constexpr(116.0)  # base 2. Within it, even gates without a bound need no smaller blocks
 
 
 class Prepared(NamedTuple):
@@ -100,13 +99,6 @@ def _exponent(signs: tl.tensor, g: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _from_middle(g: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """G less its value at the middle of each block of tokens, base 2."""
-    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    return _exponent(tl.where(j <= i, 1.0, 0.0) - tl.where(j < i // BLOCK * BLOCK + BLOCK // 2, 1.0, 0.0), g)
-
-
-@triton.jit
 def _add_channel_products(
     kk: tl.tensor,
     qk: tl.tensor,
@@ -128,7 +120,7 @@ def _add_channel_products(
     WIDE_RANGE: tl.constexpr = tl.float32 if g.dtype == tl.float32 else tl.bfloat16
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     up_to_i = tl.where(j <= i, 1.0, 0.0)
-    from_middle = _from_middle(g, SAFE, C)
+    from_middle = _exponent(up_to_i - tl.where(j < i // SAFE * SAFE + SAFE // 2, 1.0, 0.0), g)
     rising, falling = tl.trans(key * tl.exp2(-from_middle)), tl.exp2(from_middle)
     near = i // SAFE == j // SAFE
     kk = tl.where(near, _fine_dot(narrow(key * falling, WIDE_RANGE), rising, kk), kk)
@@ -208,10 +200,7 @@ def prepare_kernel(
             some_k = load(k, (row, rows, key_head, some), in_rows & inside) * k_unit[:, None]
             some_g = bounded(log_decay(gates, some_g, head, some, inside))
             some_g = narrow(tl.where(in_rows, some_g * _G_SCALE, 0.0), PRECISE)
-            if SAFE < C and tl.max(tl.abs(_from_middle(some_g, C, C))) <= _WIDEST_EXPONENT:
-                kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, C, C)
-            else:
-                kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, SAFE, C)
+            kk, qk = _add_channel_products(kk, qk, some_q, some_k, some_g, SAFE, C)
 
             so_far = tl.exp2(_exponent(tl.where(j <= i, 1.0, 0.0), some_g))
             store(prepared.q, (row, rows, head, some), some_q * so_far, in_rows)
