@@ -112,6 +112,25 @@ def _cells(states: View, slot: gl.tensor, head: gl.tensor, rows: gl.tensor) -> g
     return first + (channels // 8 * 8).to(gl.int64) * states.strides[3]
 
 
+@gluon.constexpr_function
+def _regrouped(in_registers: list[int], in_lanes: list[int]) -> gl.DistributedLinearLayout:
+    """The state's layout, with the bits of the channel shared out anew among registers and four neighbouring lanes."""
+    registers = [[0, bit] for bit in in_registers] + [[8, 0], [0, 32], [0, 64]]
+    lanes = [[0, bit] for bit in in_lanes] + [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, D.value])
+
+
+@gluon.jit
+def _store_narrow(states: View, slot: gl.tensor, target: Target, state: gl.tensor, FIRST: gl.constexpr) -> None:
+    """Two rounds of shuffles give each thread 8 adjacent channels. Stores of only 2 would hold up the whole block."""
+    WIDE: gl.constexpr = _regrouped([1, 2, 4], [8, 16])
+    state = gl.convert_layout(state.to(states.base.dtype.element_ty), _regrouped([1, 2, 16], [8, 4]))
+    rows = target.first_value + FIRST + row_index(ROWS, WIDE)
+    channels = column_index(D, WIDE)
+    first = at(states, (slot, target.head, rows, channels % 32))
+    gl.store(first + (channels // 32 * 32).to(gl.int64) * states.strides[3], gl.convert_layout(state, WIDE))
+
+
 @gluon.jit
 def scan_chunks(
     ring: Stage, source: Source, target: Target, FIRST: gl.constexpr, PER_CHANNEL: gl.constexpr, MOVES: gl.constexpr
@@ -137,7 +156,7 @@ def scan_chunks(
         if target.states.every_chunk is not None:
             if (offset % SPACING == 0) & (run.chunk_row >= 0):
                 row = run.chunk_row + offset // SPACING
-                gl.store(_cells(target.states.every_chunk, row, target.head, rows), state * (1 / HELD_AS))
+                _store_narrow(target.states.every_chunk, row, target, state * (1 / HELD_AS), FIRST)
         if target.states.snapshots is not None:
             if offset == run.snapshot_at:
                 gl.store(_cells(target.states.snapshots, run.request, target.head, rows), state * (1 / HELD_AS))

@@ -84,8 +84,11 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr, C: tl.constexpr) -> tl.tensor
 @triton.jit
 def _lengths(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tuple:
     """(the factor that gives each row unit length, the length that it should then count as having)"""
-    wide = widen(x)
-    squares = tl.sum(wide * wide, 1)
+    if x.dtype == tl.float32:
+        squares = tl.sum(x * x, 1)
+    else:  # tensor cores multiply all pairs of rows faster than other units square each
+        index = tl.arange(0, x.shape[0])
+        squares = tl.sum(tl.where(index[:, None] == index[None, :], dot(x, tl.trans(x), None), 0.0), 1)
     if NORMALIZE:
         return tl.rsqrt(squares + NORM_EPS), tl.full(squares.shape, 1.0, tl.float32)
     else:
