@@ -1,9 +1,9 @@
 """The most bytes that each kernel of a Hopper prefill may spill. `python -m tests.core.offline_gluon` prints them."""
 
-# case: (on Triton 3.6, on later versions), each in the order of the launches
+# case: (on Triton 3.6, on later versions), each in the order in which a first call launches or compiles its kernels
 SPILLS = {
-    "gdn, split": ([0, 152, 396, 192], [0, 188, 380, 256]),
-    "bounded kda, split": ([0, 244, 396, 372], [0, 384, 380, 632]),
-    "unbounded kda": ([0, 1704], [0, 1760]),
-    "bounded kda, fp16, states": ([0, 388], [0, 496]),
+    "gdn, split": ([0, 4, 0, 0, 24, 0, 0], [0, 12, 0, 0, 24, 0, 0]),
+    "bounded kda, split": ([0, 4, 0, 0, 44, 0, 0], [0, 8, 0, 0, 64, 0, 0]),
+    "unbounded kda": ([0, 4, 100, 0, 0], [0, 8, 284, 0, 0]),
+    "bounded kda, fp16, states": ([0, 8, 164, 0, 8], [0, 8, 180, 0, 8]),
 }
