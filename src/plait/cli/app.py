@@ -1,6 +1,5 @@
 """Gathers the commands, and turns whatever they raise into one line and an exit status."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from plait.cli.common import CommandError, first_line
 from plait.cli.demo.command import demo
 from plait.cli.doctor import doctor
 from plait.cli.generate import generate
+from plait.core.backend import is_switched_on
 from plait.core.errors import BackendError, InputError
 
 app = typer.Typer(
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return app(list(arguments) or ["--help"], prog_name="plait", standalone_mode=False) or 0
     except Exception as error:
-        if os.environ.get("PLAIT_TRACEBACK", "") not in ("", "0"):
+        if is_switched_on("PLAIT_TRACEBACK"):
             raise
         print(f"plait: error: {_explain(error)}", file=sys.stderr)
         return getattr(error, "exit_code", 1)

@@ -17,6 +17,10 @@ _forced: ContextVar[str | None] = ContextVar("plait_backend", default=None)
 _invariant: ContextVar[bool | None] = ContextVar("plait_batch_invariant", default=None)
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
+
+
 def _known(name: str, source: str) -> str:
     if name not in BACKENDS:
         raise BackendError(f"{source} names the backend {name!r}, but the backends are {', '.join(BACKENDS)}")
@@ -53,7 +57,7 @@ def batch_invariant(enabled: bool = True) -> Iterator[None]:
 
 def is_batch_invariant() -> bool:
     enabled = _invariant.get()
-    return os.environ.get("PLAIT_BATCH_INVARIANT", "") not in ("", "0") if enabled is None else enabled
+    return is_switched_on("PLAIT_BATCH_INVARIANT") if enabled is None else enabled
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from plait.core.backend import BACKENDS, forced_backend, why_not_hopper, why_not_triton
+from plait.core.backend import BACKENDS, forced_backend, is_switched_on, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
 from plait.core.trial import untested_triton, variant_of, why_differs
@@ -57,7 +56,7 @@ def reads_values(device: torch.device) -> bool:
     """Whether boundaries, slots and pages are read back and checked before a kernel runs."""
     if device.type != "cuda":
         return True
-    return os.environ.get("PLAIT_CHECK", "") not in ("", "0") and not torch.cuda.is_current_stream_capturing()
+    return is_switched_on("PLAIT_CHECK") and not torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

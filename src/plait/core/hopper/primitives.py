@@ -1,22 +1,19 @@
 """Small device functions for Gluon kernels, and one name for each thing that Triton has renamed."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from plait.core.portable import launch
 
 # Waits for the warps of one partition.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the old name lingers, but raises
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
-
-def kernel(function: Callable[..., None]) -> Any:
-    """`gluon.jit` for a kernel. It is not specialised on arguments annotated `int`, so no length recompiles it."""
-    sizes = [name for name, annotation in function.__annotations__.items() if annotation is int]
-    return gluon.jit(function, do_not_specialize=sizes)
+kernel = functools.partial(launch.kernel, jit=gluon.jit)
 
 
 @gluon.constexpr_function

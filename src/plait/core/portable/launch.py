@@ -36,10 +36,10 @@ def _ordinal(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1  # torch.cuda.device(-1) does nothing
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` for a kernel. It is not specialised on arguments annotated `int`, so no length recompiles it."""
+def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
+    """`jit` for a kernel. It is not specialised on arguments annotated `int`, so no length recompiles it."""
     sizes = [name for name, annotation in function.__annotations__.items() if annotation is int]
-    return triton.jit(function, do_not_specialize=sizes)
+    return jit(function, do_not_specialize=sizes)
 
 
 @triton.jit
