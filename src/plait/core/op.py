@@ -56,7 +56,7 @@ def reads_values(device: torch.device) -> bool:
     """Whether boundaries, slots and pages are read back and checked before a kernel runs."""
     if device.type != "cuda":
         return True
-    return is_switched_on("PLAIT_CHECK") and not torch.cuda.is_current_stream_capturing()
+    return is_switched_on("PLAIT_CHECK") and not _is_capturing(device)
 
 
 @functools.cache

@@ -150,9 +150,8 @@ def _decode_kernel(
         if ring is None:
             store(pool, cells, state * reach + update[:, None] * key, in_state)
         elif owned & flush:
-            for record in range(
-                tl.cast(cursor, tl.int32)
-            ):  # from L1; a matmul here would cost every step its registers
+            # From L1, since a matmul here would cost every step its registers.
+            for record in range(tl.cast(cursor, tl.int32)):
                 state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
                 record_k = load(ring.k, (slot, key_head, record, channels), in_k)
                 state += load(ring.d, (slot, head, record, rows[:, None]), in_v[:, None]) * record_k
