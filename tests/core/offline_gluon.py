@@ -77,7 +77,7 @@ def compiled_after_warm_up(launched):
     warm = {kernel.hash for kernel in launched}
     launched.clear()
     for step in range(32):
-        prefill("gdn", 1 + 5 * step**2, 1 + step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
+        prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
     return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
 
 

@@ -2,8 +2,8 @@
 
 # case: (on Triton 3.6, on later versions), each in the order in which a first call launches or compiles its kernels
 SPILLS = {
-    "gdn, split": ([0, 4, 0, 0, 24, 0, 0], [0, 12, 0, 0, 24, 0, 0]),
-    "bounded kda, split": ([0, 4, 0, 0, 44, 0, 0], [0, 8, 0, 0, 64, 0, 0]),
-    "unbounded kda": ([0, 4, 100, 0, 0], [0, 8, 284, 0, 0]),
-    "bounded kda, fp16, states": ([0, 8, 164, 0, 8], [0, 8, 180, 0, 8]),
+    "gdn, split": ([0, 0, 0, 0, 0, 0, 0, 0], [0, 12, 0, 0, 12, 24, 0, 0]),
+    "bounded kda, split": ([0, 0, 0, 0, 0, 4, 0, 0], [0, 0, 0, 0, 0, 24, 0, 0]),
+    "unbounded kda": ([0, 0, 0, 4, 0, 0], [0, 0, 0, 40, 0, 0]),
+    "bounded kda, fp16, states": ([0, 0, 0, 16, 0], [0, 0, 0, 32, 0]),
 }

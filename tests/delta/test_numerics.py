@@ -86,6 +86,23 @@ def test_similar_keys_under_uneven_decay(rule):
     assert_close(plait.delta_prefill(**cases.cloned(case)), reference.delta_prefill(**case), 5e-3)
 
 
+@pytest.mark.parametrize("g", [-6, -20, -math.inf])
+def test_similar_keys_with_strong_decay_in_a_few_channels(g):
+    # Those channels put every chunk on the path for steep decay, while the others keep distant tokens large.
+    case = prefill_case("kda", [256], has_state=[False], heads=SQUARE)
+    case["k"] = case["k"][:1] + 0.01 * case["k"]
+    case["g"][..., 3::16] = g
+    case["beta"].fill_(1)
+    check(plait.delta_prefill, case)
+
+
+@pytest.mark.parametrize("strong", [slice(0, 8), slice(8, 16), slice(13, 22), slice(24, 32)], ids=str)
+def test_channels_that_decay_strongly_for_part_of_a_chunk(strong):
+    case = prefill_case("kda", [96], heads=SQUARE)
+    case["g"].unflatten(0, (3, 32))[:, strong, :, ::2] = -20
+    check(plait.delta_prefill, case)
+
+
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 @pytest.mark.parametrize("rule", FINAL)

@@ -49,6 +49,13 @@ def test_200_repeats_give_the_same_bits(rule, longest):
     assert differs.nonzero().flatten().tolist() == []
 
 
+def test_200_repeats_of_one_long_request_give_the_same_bits():
+    case = long_case("gdn", [20_000], heads=Heads(2, 8, 128, 128)) | {"update_state": False}
+    first = plait.delta_prefill(**case)
+    differs = torch.stack([(plait.delta_prefill(**case) != first).any() for _ in range(200)])
+    assert differs.nonzero().flatten().tolist() == []
+
+
 @pytest.mark.parametrize(
     ("rule", "key_heads", "value_heads", "lengths"),
     [

@@ -25,14 +25,14 @@ RULES = pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 
 @pytest.fixture(autouse=True)
 def splitting_allowed(monkeypatch):
-    monkeypatch.setattr("plait.delta.hopper.prefill.shortest_span", lambda group: 512)
+    monkeypatch.setattr("plait.delta.hopper.split.shortest_span", lambda group: 512)
     with plait.batch_invariant(False):
         yield
 
 
 @pytest.fixture
 def short_pieces(splitting_allowed, monkeypatch):
-    monkeypatch.setattr("plait.delta.hopper.prefill.shortest_span", lambda group: 256)
+    monkeypatch.setattr("plait.delta.hopper.split.shortest_span", lambda group: 256)
 
 
 def ragged_case(rule, **options):
@@ -63,6 +63,19 @@ def test_other_rules(rule):
 )
 def test_many_pieces_and_longer_ones(rule, key_heads, value_heads, length):
     check_long(long_case(rule, [length, 5], heads=Heads(key_heads, value_heads, 128, 128)))
+
+
+# With this many heads, the first piece and a request that is a little longer than a piece get two blocks.
+@pytest.mark.parametrize("lengths", [[4000], [3000, 1100], [2600, 2600], [40, 5000]], ids=str)
+def test_half_blocks_beside_whole_ones(lengths):
+    case = long_case("gdn", lengths, heads=Heads(11, 22, 128, 128))
+    case["g"][:, ::2] = 0
+    check_long(case)
+
+
+def test_graph_replays_with_lengths_that_change_the_kinds_of_block():
+    case = long_case("gdn", [3000, 1100], heads=Heads(11, 22, 128, 128))
+    check_replay(plait.delta_prefill, case, {"cu_seqlens": boundaries([1400, 2700])}, in_fp32)
 
 
 @RULES

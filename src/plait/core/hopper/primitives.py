@@ -17,9 +17,9 @@ kernel = functools.partial(launch.kernel, jit=gluon.jit)
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    """The layout of a warpgroup's product: 16 rows to a warp."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
+    """The layout of a product: 16 rows to a warp."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
@@ -125,6 +125,17 @@ def two_parts(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def scale_parts(most: gl.tensor, rest: gl.tensor, factor: gl.tensor, factor_rest: gl.tensor) -> gl.tuple:
+    """The product of two numbers that are in two parts of bf16, in two parts. That is cheaper than by way of fp32."""
+    ASM: gl.constexpr = """{ .reg .b32 a; mul.rn.bf16x2 $0, $2, $4; neg.bf16x2 a, $0; fma.rn.bf16x2 a, $2, $4, a;
+        fma.rn.bf16x2 a, $2, $5, a; fma.rn.bf16x2 $1, $3, $4, a; }"""
+    most, rest = gl.inline_asm_elementwise(
+        ASM, "=&r,=r,r,r,r,r", [most, rest, factor, factor_rest], (gl.bfloat16, gl.bfloat16), is_pure=True, pack=2
+    )
+    return most, rest
+
+
+@gluon.jit
 def to_half(x: gl.tensor) -> gl.tensor:
     """fp32 x in fp16, two numbers to an instruction. Left to itself, Triton would move selections past this."""
     ASM: gl.constexpr = "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; cvt.rn.f16x2.f32 $0, b, a; }"
@@ -158,13 +169,6 @@ def widen(x: gl.tensor) -> gl.tensor:
         return gl.inline_asm_elementwise(ASM, "=r,=r,r", [x], gl.float32, is_pure=True, pack=2)
     else:
         return x.to(gl.float32)
-
-
-@gluon.jit
-def uniform(condition: gl.tensor) -> gl.tensor:
-    """A condition that a whole warp shares, in a form that ptxas can tell is shared."""
-    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
-    return gl.inline_asm_elementwise(ASM, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.jit

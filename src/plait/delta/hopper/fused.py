@@ -1,10 +1,10 @@
-"""The kernel. A block takes one run of one value head, or of half its values if `v` describes only a strip."""
+"""The kernel. A block takes one run of one value head, or of half its values."""
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from plait.core.hopper.primitives import kernel
-from plait.core.portable.launch import follow_previous_kernel
+from plait.core.portable.launch import follow_previous_kernel, release_next_kernel
 from plait.core.portable.views import View, at
 from plait.delta.hopper.join import Pieces
 from plait.delta.hopper.loads import Source
@@ -30,32 +30,45 @@ def fused_kernel(
     scale: float,
     heads: int,
     group: int,
+    first_halved: int,
+    longest_unhalved: int,
+    beside: int,
+    VALUES: gl.constexpr,
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
 ) -> None:
-    """`g` is KDA's. It is `MILD` if its bound keeps every chunk's decay within the range of bf16."""
-    VALUES: gl.constexpr = v.block_shape[3]
+    """`g` is KDA's. It is `MILD` if its bound keeps every chunk's decay within the range of bf16.
+
+    Half and whole blocks can share a table, in two launches. The second runs `beside` the first, and only starts once
+    that has waited for the table. Its last block waits at its end, or the next kernel could overtake the first.
+    """
     block, first_value = gl.program_id(0) // (D // VALUES), gl.program_id(0) % (D // VALUES) * VALUES
     head = block % heads
     ring = allocate_ring(v.dtype, VALUES, gates.per_channel)
-    follow_previous_kernel()
+    entry = block // heads + (0 if VALUES == D else first_halved)
+    if beside != 0:
+        release_next_kernel()
+    else:
+        follow_previous_kernel()
 
-    run = read_run(table, block // heads)
-    if run.length < 0:
-        return
-    is_transition = run.last_carry % CARRIES == TRANSITION
-    value_row = gl.where(is_transition, -1, run.row)  # out of bounds, the copy engine gives zeros
-    piece = run.last_carry // CARRIES
-    rows = gl.where(is_transition, at(pieces.readouts, (piece, 0, head)), at(out, (run.row, run.start, head)))
-    reaches = pieces.reaches + (piece * heads + head) * (D // ROWS) + first_value // ROWS
-    stride = gl.where(is_transition, pieces.readouts.strides[1], out.strides[1])
-    # Built in the call, since assigning a tuple to a name turns its constants into run-time values.
-    share_out(
-        ring,
-        Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group, first_value),
-        gates,
-        scale,
-        Target(rows + first_value, stride, reaches, states, pieces.carries, run, head, first_value, is_transition),
-        NORMALIZE,
-        MILD,
-    )
+    run = read_run(table, entry)
+    is_halved = (entry >= first_halved) & (run.length > longest_unhalved)
+    if (run.length >= 0) & (is_halved == (VALUES < D)):
+        is_transition = run.last_carry % CARRIES == TRANSITION
+        value_row = gl.where(is_transition, -1, run.row)  # out of bounds, the copy engine gives zeros
+        piece = run.last_carry // CARRIES
+        rows = gl.where(is_transition, at(pieces.readouts, (piece, 0, head)), at(out, (run.row, run.start, head)))
+        reaches = pieces.reaches + (piece * heads + head) * (D // ROWS) + first_value // ROWS
+        stride = gl.where(is_transition, pieces.readouts.strides[1], out.strides[1])
+        # Built in the call, since assigning a tuple to a name turns its constants into run-time values.
+        share_out(
+            ring,
+            Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group, first_value),
+            gates,
+            scale,
+            Target(rows + first_value, stride, reaches, states, pieces.carries, run, head, first_value, is_transition),
+            NORMALIZE,
+            MILD,
+        )
+    if (beside != 0) & (gl.program_id(0) == gl.num_programs(0) - 1):
+        follow_previous_kernel()

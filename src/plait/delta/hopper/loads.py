@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from plait.core.hopper.primitives import reinterpret, row_index, start_copy, swizzled, unswizzled
-from plait.delta.hopper.stages import C, D, Stage, publish
+from plait.delta.hopper.stages import STRIP, STRIPS, C, D, Stage, publish
 
 _BOX_BYTES = gl.constexpr(128)  # of a row. A swizzled tile is stored as strips this wide, one after the other
 
@@ -49,36 +49,18 @@ def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) ->
 
 
 @gluon.jit
-def start_loading(stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr) -> None:
+def load_chunk(stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr) -> None:
     ROW_BYTES: gl.constexpr = 4 * D + 2 * stage.v.shape[1] + D * source.g.dtype.primitive_bitwidth // 8 * PER_CHANNEL
     row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
     mbarrier.expect(stage.loaded, C * ROW_BYTES)
-    for strip in gl.static_range(2):  # each has the keys above the queries
-        first = [row, token, source.key_head, strip * D // 2]
+    for strip in gl.static_range(STRIPS):  # each has the keys above the queries
+        first = [row, token, source.key_head, strip * STRIP]
         start_copy(source.k, first, stage.loaded, readers.index(2 * strip))
         start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
         start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
-    start_copy(
-        source.v,
-        [source.value_row, token, source.head, source.first_value],
-        stage.loaded,
-        _as_boxes(stage.v, source.v).index(0),
-    )
-
-
-@gluon.jit
-def refill(
-    stage: Stage,
-    parity: gl.tensor,
-    source: Source,
-    offset: gl.tensor,
-    PER_CHANNEL: gl.constexpr,
-) -> None:
-    """Loads the chunk at `offset`, if there is one, once the state has passed the stage in the lap of `parity`."""
-    if offset < source.length:
-        mbarrier.wait(stage.free, parity)
-        start_loading(stage, source, offset, PER_CHANNEL)
+    first = [source.value_row, token, source.head, source.first_value]
+    start_copy(source.v, first, stage.loaded, _as_boxes(stage.v, source.v).index(0))
 
 
 @gluon.jit
@@ -89,23 +71,23 @@ def raw_gates(stage: Stage, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _clear_from(tile: gl.shared_memory_descriptor, present: gl.tensor) -> None:
+def _clear_from(tile: gl.shared_memory_descriptor, present: gl.tensor, FILL: gl.constexpr) -> None:
     """Swizzling keeps each row of a box in its place, so this need not know what the tile holds."""
     WORDS: gl.constexpr = _BOX_BYTES // 4
     BOXES: gl.constexpr = tile.numel // (2 * C * WORDS)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
     boxes = reinterpret(tile, gl.int32, [BOXES, C, WORDS], unswizzled(2))
     for box in range(BOXES):
-        boxes.index(box).store(gl.where(row_index(C, LAYOUT) < present, boxes.index(box).load(LAYOUT), 0))
+        boxes.index(box).store(gl.where(row_index(C, LAYOUT) < present, boxes.index(box).load(LAYOUT), FILL))
 
 
 @gluon.jit
-def finish_loading(stage: Stage, parity: gl.tensor, present: gl.tensor, PER_CHANNEL: gl.constexpr) -> None:
-    """Rows after the `present` ones belong to another request, and might hold NaN."""
+def finish_loading(stage: Stage, parity: gl.tensor, present: gl.tensor, NO_GATE: gl.constexpr) -> None:
+    """Rows after the `present` ones belong to another request, and might hold NaN. KDA's g gets the word `NO_GATE`."""
     mbarrier.wait(stage.loaded, parity)
     if present < C:
-        _clear_from(stage.readers, present)
-        _clear_from(stage.v, present)
-        if PER_CHANNEL:
-            _clear_from(stage.writers, present)
+        _clear_from(stage.readers, present, 0)
+        _clear_from(stage.v, present, 0)
+        if NO_GATE is not None:
+            _clear_from(stage.writers, present, NO_GATE)
         publish()

@@ -1,9 +1,10 @@
 """Turns a batch into tables of runs, on the device, and fills the output rows that no run will compute.
 
-A run takes one piece of tokens from one state to the next. Most requests are one piece. A long one is cut at multiples
-of the span, and `join` describes the two runs of each later piece, which start before its state is known.
+A run takes one piece of tokens from one state to the next. Most requests are one piece. A long one is cut after the
+first span and then after each span, and `join` describes the two runs of each later piece, which start before its
+state is known.
 
-At most one later piece starts between two multiples of the span in the batch's tokens, which gives each a number
+Beyond the first span, at most one later piece starts within each span of the batch's tokens, which gives each a number
 without a prefix sum. The table has two entries for each number, and then each request's first piece, longest first.
 """
 
@@ -39,8 +40,9 @@ class Run(NamedTuple):
     chunk_row: tl.tensor
     snapshot_at: tl.tensor  # in tokens from `start`
     # Only for `join`, in the entry that starts a later piece from zero:
-    joined: tl.tensor  # in a request's second piece, how many pieces have two runs; otherwise 0
+    joined: tl.tensor  # in a request's second piece, how many pieces have two runs; otherwise at most 0
     final_slot: tl.tensor
+    progress: tl.tensor  # how many programs have stored their rows of the state before the piece
 
 
 FIELDS = tl.constexpr(len(Run._fields))
@@ -49,7 +51,7 @@ FIELDS = tl.constexpr(len(Run._fields))
 @triton.jit
 def read_run(table: tl.tensor, entry: tl.tensor) -> Run:
     fields = table + entry.to(tl.int64) * FIELDS
-    return Run(*[tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12)])
+    return Run(*[tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13)])
 
 
 @triton.jit
@@ -68,6 +70,7 @@ def plan_kernel(
     requests: int,
     tokens: int,
     heads: int,
+    first_span: int,
     span: int,
     longest_whole: int,
     later_pieces: int,
@@ -80,9 +83,9 @@ def plan_kernel(
     program, pieces = tl.program_id(0), later_pieces + requests
     follow_previous_kernel()
 
-    position = 0  # within its request: of the multiple of the span, or of the rows to fill
+    position = 0  # within its request: of the token that gives the piece its number, or of the rows to fill
     if program < later_pieces:
-        request, position = request_at(cu_seqlens, (program + 1).to(tl.int64) * span, requests, tokens)
+        request, position = request_at(cu_seqlens, first_span + program.to(tl.int64) * span, requests, tokens)
     elif program < pieces:
         request = program - later_pieces
     else:
@@ -107,24 +110,28 @@ def plan_kernel(
             for head in range(heads):
                 store(out, (row, start + rows, head, tl.arange(0, V)[None, :]), blank, rows < length)
     elif program >= later_pieces:
-        size = tl.where(computed, tl.where(is_split, span, length), -1)
+        size = tl.where(computed, tl.where(is_split, first_span, length), -1)
         second = ((tl.cast(row, tl.int64) * tokens + start) // span).to(tl.int32)
         carry, last_slot = tl.where(is_split, second * CARRIES + START, -1), tl.where(is_split, -1, last_slot)
-        snapshot_at = tl.where(is_split & (snapshot_at >= span), -1, snapshot_at)
+        snapshot_at = tl.where(is_split & (snapshot_at >= first_span), -1, snapshot_at)
         entry = 2 * later_pieces + rank_by_length(cu_seqlens, request, requests, tokens)
-        run = Run(size, request, row, start, size, first_slot, -1, last_slot, carry, chunk_row, snapshot_at, 0, -1)
+        run = Run(size, request, row, start, size, first_slot, -1, last_slot, carry, chunk_row, snapshot_at, 0, -1, 0)
         _write_run(table, entry, run)
     else:
-        offset = tl.cdiv(position - start, span) * span
-        size = tl.where(computed & is_split & (offset > 0) & (offset < length), tl.minimum(length - offset, span), -1)
-        last, joined = length - offset <= span, tl.where(offset == span, (length - 1) // span, 0)
+        beyond = position - start - first_span
+        offset = first_span + tl.cdiv(beyond, span) * span
+        used = computed & is_split & (beyond > -span) & (offset < length)
+        size, last = tl.where(used, tl.minimum(length - offset, span), -1), length - offset <= span
+        joined = tl.where(offset == first_span, tl.cdiv(length - first_span, span), 0)
         start, carry, written = start + offset, program * CARRIES, size
         if reruns is not None:
             snapshot_at = tl.where(last | (snapshot_at < offset + span), snapshot_at - offset, -1)
             chunk_row, last_slot = chunk_row + offset // SPACING, tl.where(last, last_slot, -1)
-            run = Run(size, request, row, start, size, -1, carry + START, last_slot, -1, chunk_row, snapshot_at, 0, -1)
+            run = Run(
+                size, request, row, start, size, -1, carry + START, last_slot, -1, chunk_row, snapshot_at, 0, -1, 0
+            )
             _write_run(reruns, program, run)
             size, written, joined, last_slot = tl.where(last, -1, size), 0, joined - 1, -1
         for part in tl.static_range(2):
-            run = Run(size, request, row, start, written, -1, -1, -1, carry + 1 + part, -1, -1, joined, last_slot)
+            run = Run(size, request, row, start, written, -1, -1, -1, carry + 1 + part, -1, -1, joined, last_slot, 0)
             _write_run(table, 2 * program + part, run)

@@ -1,4 +1,4 @@
-"""The warpgroups that run ahead of the state. They take turns at the chunks, and do all that needs no state.
+"""The warpgroups that run ahead of the state and solve each chunk. GDN has several, which take turns.
 
 With G the running sum of g in the chunk, and unit-length keys:
 
@@ -14,31 +14,36 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from plait.core.hopper.primitives import (
     accumulator,
-    column_halves,
-    column_index,
     for_columns,
     for_rows,
-    fresh,
-    pick,
     quick_log2,
     relabel,
-    row_index,
     running_sum,
     sync_warps,
     two_parts,
     unswizzled,
 )
 from plait.core.portable.numerics import LOG2_E
-from plait.delta.hopper.channel_decay import BLOCKS, decayed_products, read_gate, sum_gates
-from plait.delta.hopper.loads import Source, finish_loading, raw_gates
+from plait.delta.hopper.channel_products import decayed_products
+from plait.delta.hopper.lengths import are_keys, measure, start_products
+from plait.delta.hopper.loads import Source, finish_loading
 from plait.delta.hopper.scalars import BATCH, batch_tokens, fetch_scalars, note_scalars, scalars_of
-from plait.delta.hopper.solve import Workspace, allocate_workspace, diagonal_blocks, solve
-from plait.delta.hopper.stages import READER_SHIFT, STATE_SHIFT, C, D, Stage, publish, retyped, stage_of, step_on
-from plait.delta.portable.gates import NORM_EPS, Gates, bounded, log_decay, step_size
+from plait.delta.hopper.solve import Workspace, allocate_workspace, solve
+from plait.delta.hopper.stages import (
+    READER_SHIFT,
+    STATE_SHIFT,
+    C,
+    D,
+    Stage,
+    publish,
+    stage_of,
+    step_on,
+)
+from plait.delta.portable.gates import Gates, bounded, log_decay, step_size
 
 _SMALL = gl.constexpr(accumulator(C.value))
 
@@ -46,46 +51,20 @@ _SMALL = gl.constexpr(accumulator(C.value))
 class Notes(NamedTuple):
     """Where the warps of one preparer exchange results. The vectors run over the keys and then the queries."""
 
-    units: gl.shared_memory_descriptor  # the factor that gives a row unit length. GDN: its log2, less G
-    lengths: gl.shared_memory_descriptor  # the length that it should then count as having
+    columns: gl.shared_memory_descriptor  # GDN: the log2 of the factor that gives a row unit length, less G
     beta: gl.shared_memory_descriptor  # of a batch of chunks
-    sums: gl.shared_memory_descriptor  # GDN: their G in base 2. KDA: the total of each block of tokens
+    sums: gl.shared_memory_descriptor  # GDN: their G in base 2
     space: Workspace
 
 
 @gluon.jit
-def allocate_notes(PER_CHANNEL: gl.constexpr) -> Notes:
-    SUMS: gl.constexpr = [BLOCKS, D] if PER_CHANNEL else [BATCH, 2 * C]
+def allocate_notes() -> Notes:
     return Notes(
         gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, [2 * C], unswizzled(1)),
         gl.allocate_shared_memory(gl.float32, [BATCH, 2 * C], unswizzled(2)),
-        gl.allocate_shared_memory(gl.float32, SUMS, unswizzled(2)),
+        gl.allocate_shared_memory(gl.float32, [BATCH, 2 * C], unswizzled(2)),
         allocate_workspace(),
     )
-
-
-@gluon.jit
-def _start_products(stage: Stage) -> gl.tensor:
-    """The raw rows times each other. Tensor cores find their lengths far faster than other units would."""
-    rows, nothing = retyped(stage.readers, stage.v.dtype), gl.zeros([2 * C, 2 * C], gl.float32, accumulator(2 * C))
-    return warpgroup_mma(rows, rows.permute([1, 0]), nothing, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _measure(started: gl.tensor, is_key: gl.tensor, notes: Notes, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """(the rows' products with the keys, their `units`, their `lengths`). The lengths also go into the notes."""
-    products, with_queries = column_halves(warpgroup_mma_wait(0, deps=[started]), _SMALL)
-    with_own = gl.where(is_key, products, with_queries)
-    on_diagonal = row_index(2 * C, accumulator(8)) % 8 == column_index(8, accumulator(8))
-    squares = relabel(pick(diagonal_blocks(with_own), on_diagonal, 1), gl.SliceLayout(1, _SMALL))
-    units = gl.rsqrt(squares + (NORM_EPS if NORMALIZE else 1e-30))
-    if NORMALIZE:
-        return products, units[:, None], 1.0
-    else:
-        lengths = (squares + 1e-30) * units
-        notes.lengths.store(lengths)
-        return products, units[:, None], lengths[:, None]
 
 
 @gluon.jit
@@ -131,11 +110,9 @@ def prepare_chunks(
     PER_CHANNEL: gl.constexpr = gates.per_channel
     STRIDE: gl.constexpr = PREPARERS * C
     raw_beta = fetch_scalars(gates.beta, source, FIRST * C, STRIDE)
-    if PER_CHANNEL:
-        gate = read_gate(gates, source.head)
-    else:
+    if not PER_CHANNEL:
         raw_g = fetch_scalars(gates.g, source, FIRST * C, STRIDE)
-    is_key = fresh(row_index(2 * C, _SMALL) // C) == 0  # as a uniform predicate, each use would cost an instruction
+    is_key = are_keys()
 
     index, parity, turn = gl.to_tensor(FIRST), 0, 0
     for offset in tl.range(FIRST * C, source.length, STRIDE, disable_licm=TIGHT):
@@ -149,20 +126,16 @@ def prepare_chunks(
                 raw_g = fetch_scalars(gates.g, source, offset + BATCH * STRIDE, STRIDE)
             sync_warps()
         stage, present, beta = stage_of(ring, index), source.length - offset, scalars_of(notes.beta, turn)
-        finish_loading(stage, parity, present, PER_CHANNEL)
-        started = _start_products(stage)
-
         if PER_CHANNEL:
-            summed = sum_gates(raw_gates(stage, source.g.dtype), gates, gate, present, notes.sums, MILD)
-            _, units, lengths = _measure(started, is_key, notes, NORMALIZE)
-            notes.units.store(units.reshape([2 * C]))
-            products = decayed_products(ring, index, summed, notes.sums, notes.units, notes.space.products, MILD)
-            reading, writing = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT
-            units = 1.0
+            mbarrier.wait(stage.decayed, parity)
+            products = decayed_products(ring, index, notes.space, MILD)
+            reading, writing, units = 2.0 ** (STATE_SHIFT - READER_SHIFT), 2.0**-STATE_SHIFT, 1.0
+            lengths = 1.0 if NORMALIZE else for_rows(stage.lengths, _SMALL)
         else:
-            products, units, lengths = _measure(started, is_key, notes, NORMALIZE)
+            finish_loading(stage, parity, present, None)
+            products, units, lengths = measure(start_products(stage), is_key, stage, NORMALIZE)
             sums = scalars_of(notes.sums, turn)
-            products, reading, writing = _decay_by_head(stage, products, units, sums, notes.units)
+            products, reading, writing = _decay_by_head(stage, products, units, sums, notes.columns)
 
         products *= gl.where(is_key, -for_rows(beta, _SMALL) * lengths * lengths, 1.0) * units
         lengths *= gl.where(is_key, 1.0, scale)
@@ -170,7 +143,7 @@ def prepare_chunks(
         solved = solve(products, notes.space)
         solved = solved * gl.where(is_key, writing, lengths) * for_columns(beta.slice(0, C), _SMALL)
         if not NORMALIZE:
-            solved *= for_columns(notes.lengths.slice(0, C), _SMALL)
+            solved *= for_columns(stage.lengths.slice(0, C), _SMALL)
         most, rest = two_parts(solved, stage.solved.dtype)
         stage.solved.store(gl.join(most, rest).permute([2, 0, 1]).reshape([4 * C, C]))
         publish()

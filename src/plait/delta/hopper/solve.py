@@ -28,9 +28,8 @@ from plait.core.hopper.primitives import (
     to_half,
     unswizzled,
 )
-from plait.delta.hopper.stages import C
+from plait.delta.hopper.stages import BLOCK, BLOCKS, C
 
-_BLOCK = gl.constexpr(8)
 _HALF = gl.constexpr(C // 2)
 _WARP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 _LEFT = gl.constexpr(left_operand(_WARP.value))
@@ -49,7 +48,7 @@ class Workspace(NamedTuple):
 def allocate_workspace() -> Workspace:
     return Workspace(
         gl.allocate_shared_memory(gl.float16, [2 * C, C], swizzled(C)),
-        gl.allocate_shared_memory(gl.float32, [2 * C, _BLOCK], unswizzled(2)),
+        gl.allocate_shared_memory(gl.float32, [2 * C, BLOCK], unswizzled(2)),
         gl.allocate_shared_memory(gl.float16, [C, _HALF], swizzled(_HALF)),
     )
 
@@ -59,20 +58,20 @@ def diagonal_blocks(products: gl.tensor) -> gl.tensor:
     """Of each of two square matrices, one above the other, the 8 entries of each row that lie around the diagonal."""
     left, right = column_halves(products, accumulator(_HALF))
     half = gl.where(row_index(2 * C, accumulator(_HALF)) & _HALF == 0, left, right)
-    left, right = column_halves(half, accumulator(_BLOCK))
-    return gl.where(row_index(2 * C, accumulator(_BLOCK)) & _BLOCK == 0, left, right)
+    left, right = column_halves(half, accumulator(BLOCK))
+    return gl.where(row_index(2 * C, accumulator(BLOCK)) & BLOCK == 0, left, right)
 
 
 @gluon.jit
 def _invert_blocks(space: Workspace) -> None:
     GIVEN: gl.constexpr = gl.SliceLayout(1, _LANES)
     FOUND: gl.constexpr = gl.SliceLayout(3, _LANES)
-    blocks = reinterpret(space.blocks, gl.float32, [2, C // _BLOCK, _BLOCK, _BLOCK], unswizzled(3))
+    blocks = reinterpret(space.blocks, gl.float32, [2, BLOCKS, BLOCK, BLOCK], unswizzled(3))
     negated = blocks.index(0).load(GIVEN)
-    block, column, row = axis_index(C // _BLOCK, 0, FOUND), axis_index(_BLOCK, 1, FOUND), axis_index(_BLOCK, 2, FOUND)
+    block, column, row = axis_index(BLOCKS, 0, FOUND), axis_index(BLOCK, 1, FOUND), axis_index(BLOCK, 2, FOUND)
     inverse = ((fresh(column) == row) & (block >= 0)).to(gl.float32)
-    for step in gl.static_range(_BLOCK - 1):
-        factors = relabel(pick(negated, axis_index(_BLOCK, 2, GIVEN) == step, 2), gl.SliceLayout(1, FOUND))
+    for step in gl.static_range(BLOCK - 1):
+        factors = relabel(pick(negated, axis_index(BLOCK, 2, GIVEN) == step, 2), gl.SliceLayout(1, FOUND))
         known = pick(inverse, row == step, 2)[:, :, None]
         inverse = gl.where(row > step, inverse + factors[:, None, :] * known, inverse)
     halves = to_half(inverse)
@@ -91,7 +90,7 @@ def _times(left: gl.tensor, right: gl.tensor, total: gl.tensor | None) -> gl.ten
 @gluon.jit
 def _keep(x: gl.tensor, BELOW: gl.constexpr) -> gl.tensor:
     """Zeroes all blocks but those on the diagonal, or `BELOW` it. That costs nothing: they are whole registers."""
-    kept = row_index(_HALF, _WARP) // _BLOCK == column_index(_HALF, _WARP) // _BLOCK + BELOW
+    kept = row_index(_HALF, _WARP) // BLOCK == column_index(_HALF, _WARP) // BLOCK + BELOW
     return gl.where(kept, x, gl.zeros_like(x))
 
 
@@ -102,7 +101,7 @@ def _invert_half(space: Workspace, FIRST: gl.constexpr) -> gl.tensor:
     blocks = space.inverses.slice(FIRST, _HALF)
     plain, transposed = _keep(blocks.permute([1, 0]).load(_WARP), 0), _keep(blocks.load(_WARP), 0)
     corner = to_half(_times(to_half(_times(transposed, negated.permute([1, 0]), None)), plain.permute([1, 0]), None))
-    above = row_index(_HALF, _WARP) // _BLOCK < column_index(_HALF, _WARP) // _BLOCK
+    above = row_index(_HALF, _WARP) // BLOCK < column_index(_HALF, _WARP) // BLOCK
     return gl.where(above, corner, transposed).permute([1, 0])
 
 
@@ -112,8 +111,8 @@ def _identity_above_scores(products: gl.tensor) -> gl.tensor:
     rows, columns = row_index(2 * C, LAYOUT), column_index(C, LAYOUT)
     i, j = offset_columns(rows - C, C, LAYOUT)
     # Spelt out by bits, so that the compiler sees how few different values a thread has.
-    same_block = ((rows ^ columns) & _BLOCK == 0) & (fresh(rows // _HALF) == columns // _HALF)
-    return gl.where(j <= i, products, (same_block & ((rows ^ columns) % _BLOCK == 0)).to(gl.float32))
+    same_block = ((rows ^ columns) & BLOCK == 0) & (fresh(rows // _HALF) == columns // _HALF)
+    return gl.where(j <= i, products, (same_block & ((rows ^ columns) % BLOCK == 0)).to(gl.float32))
 
 
 @gluon.jit

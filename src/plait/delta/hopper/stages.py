@@ -9,12 +9,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from plait.core.hopper.primitives import allocate_barriers, reinterpret, swizzled, sync_warps, unswizzled
 
 C = gl.constexpr(32)  # tokens in a chunk
+BLOCK = gl.constexpr(8)  # tokens in a block of it
+BLOCKS = gl.constexpr(C // BLOCK)
 D = gl.constexpr(128)  # channels of a key or value
+STRIP = gl.constexpr(64)  # channels. A tile is stored as strips this wide, one after the other
+STRIPS = gl.constexpr(D // STRIP)
 ROWS = gl.constexpr(64)  # of the state, in one warpgroup. They take as many columns of the values and the output
 # KDA's readers are scaled up by 2^READER_SHIFT, which centres a chunk's decay in the range of bf16. Its state is held
 # scaled down by 2^STATE_SHIFT, so that their product stays in range.
-READER_SHIFT = gl.constexpr(115)
+READER_SHIFT = gl.constexpr(112)
 STATE_SHIFT = gl.constexpr(64)
+ROOM = gl.constexpr(123)  # a factor between two references is stored 2^ROOM too large, lest it underflow by itself
+ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the layout of a flag
 
 
 class Stage(NamedTuple):
@@ -26,7 +32,12 @@ class Stage(NamedTuple):
     solved: gl.shared_memory_descriptor  # [4 C, C]: T above P T, in two parts
     factors: gl.shared_memory_descriptor  # [2 C]: for the state's product with each reader; negated for keys
     decay: gl.shared_memory_descriptor  # [D], or [1] for GDN
+    lengths: gl.shared_memory_descriptor  # [2 C]: of the readers, unless they are normalised
+    to_end: gl.shared_memory_descriptor  # KDA's table of factors that take the writers to the chunk's end
+    steep: gl.shared_memory_descriptor  # [1]: whether KDA's blocks of tokens have references of their own
+    # Barriers, in the order in which a chunk passes them:
     loaded: gl.shared_memory_descriptor
+    decayed: gl.shared_memory_descriptor  # KDA's
     ready: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
 
@@ -36,6 +47,7 @@ def allocate_ring(DTYPE: gl.constexpr, VALUES: gl.constexpr, PER_CHANNEL: gl.con
     STAGES: gl.constexpr = 4 if PER_CHANNEL else 6
     OPERAND: gl.constexpr = gl.bfloat16 if PER_CHANNEL else DTYPE
     readers = gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D))
+    loaded = allocate_barriers(STAGES, 1)
     return Stage(
         readers,
         gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D)) if PER_CHANNEL else readers,
@@ -43,7 +55,11 @@ def allocate_ring(DTYPE: gl.constexpr, VALUES: gl.constexpr, PER_CHANNEL: gl.con
         gl.allocate_shared_memory(OPERAND, [STAGES, 4 * C, C], swizzled(C)),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
         gl.allocate_shared_memory(gl.float32, [STAGES, D if PER_CHANNEL else 1], unswizzled(1)),
-        allocate_barriers(STAGES, 1),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * BLOCKS * D if PER_CHANNEL else 1], unswizzled(1)),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], unswizzled(1)),
+        loaded,
+        allocate_barriers(STAGES, 1) if PER_CHANNEL else loaded,
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, VALUES // ROWS),
     )
@@ -58,7 +74,11 @@ def stage_of(ring: Stage, index: gl.tensor) -> Stage:
         ring.solved.index(index),
         ring.factors.index(index),
         ring.decay.index(index),
+        ring.lengths.index(index),
+        ring.to_end.index(index),
+        ring.steep.index(index),
         ring.loaded.index(index),
+        ring.decayed.index(index),
         ring.ready.index(index),
         ring.free.index(index),
     )
