@@ -96,6 +96,15 @@ def test_strong_decay_nears_20_in_every_head_beside_weak_decay():
     assert decay.mean(0).amin(-1).max() < 0.1
 
 
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_without_decay_much_of_a_state_survives_1000_tokens(rule):
+    x = PrefillCase(rule, 1, 1, (1000,), gate="no decay").inputs(DEVICE)
+    before = x.state.norm()
+    x.v.zero_()
+    reference.delta_prefill(*x[:6], cu_seqlens=x.cu_seqlens, **x.options())
+    assert x.state.norm() > 0.5 * before
+
+
 def test_a_run_steps_every_layers_own_pool():
     work = DecodeCase("gdn", 1, 1, 2, torch.float32, dim=32).build(device=DEVICE)
     before = [pool.clone() for pool in work.inputs.pools]
@@ -114,8 +123,8 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "floors"),
     [
-        ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867]),
-        ("kda-prefill", [79, 84, 86, 238, 59, 6, 329, 141, 157, 1252, 79, 86, 79, 86]),
+        ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867, 54]),
+        ("kda-prefill", [79, 84, 86, 238, 59, 6, 329, 141, 157, 1252, *[79, 86, 238, 59] * 2, 59]),
         ("decode", [1.5, 7.8, 62.6, 250, 31.3, 125] * 2),
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
         ("paged-decode", [16, 125]),
@@ -132,7 +141,7 @@ def test_replay_moves_81_kib_for_each_fp32_head():
 
 def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [10, 14, 12, 6, 9, 12, 2]
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 12, 6, 9, 12, 2]
     assert set(BASELINES.values()) <= set(CASES)
 
 

@@ -19,10 +19,11 @@ _RAGGED = {
 }
 _LONG, _LONGEST = (16384,), (131072,)
 _UNBOUNDED = [
-    PrefillCase("kda", 32, 32, lengths, gate=gate)
+    PrefillCase("kda", heads, heads, lengths, gate=gate)
     for gate in ("unbounded", "unbounded strong")
-    for lengths in ((8192,), (1024,) * 8)
+    for heads, lengths in ((32, (8192,)), (32, (1024,) * 8), (96, (8192,)), (12, (16384,)))
 ]
+_NO_DECAY = [PrefillCase("gdn", 2, 8, (32768,), gate="no decay"), PrefillCase("kda", 12, 12, (16384,), gate="no decay")]
 _POOLS = [(batch, torch.float32) for batch in (1, 8, 64, 256)] + [(batch, torch.bfloat16) for batch in (64, 256)]
 
 CASES: tuple[Case, ...] = (
@@ -39,6 +40,7 @@ CASES: tuple[Case, ...] = (
     *(PrefillCase("kda", 32, 32, lengths, label=label) for label, lengths in _RAGGED.items()),
     *(PrefillCase("kda", 32, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *_UNBOUNDED,
+    *_NO_DECAY,
     *(DecodeCase("gdn", 16, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype, ring=16) for batch, dtype in _POOLS),
@@ -57,7 +59,7 @@ FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 # Cases whose time per token should stay near that of an easier one.
 BASELINES = {
     case: replace(case, lengths=_LONG) for case in CASES if isinstance(case, PrefillCase) and case.lengths == _LONGEST
-} | {case: replace(case, gate="bounded") for case in _UNBOUNDED}
+} | {case: replace(case, gate="bounded") for case in _UNBOUNDED + _NO_DECAY}
 
 
 def cases(family: str) -> list[Case]:

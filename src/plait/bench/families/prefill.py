@@ -75,7 +75,7 @@ class PrefillCase(Case[PrefillInputs]):
     value_heads: int
     lengths: tuple[int, ...]
     dim: int = 128
-    gate: Literal["bounded", "unbounded", "unbounded strong"] = "bounded"  # KDA's
+    gate: Literal["bounded", "unbounded", "unbounded strong", "no decay"] = "bounded"  # the unbounded ones are KDA's
     label: str = "mixed"  # stands for unequal lengths in the name
 
     @property
@@ -87,6 +87,10 @@ class PrefillCase(Case[PrefillInputs]):
         heads = f"{self.key_heads}/{self.value_heads}" if self.rule == "gdn" else f"{self.value_heads}"
         batch = self.label if len(set(self.lengths)) > 1 else f"{len(self.lengths)}x{self.lengths[0]}"
         return f"{heads} {batch}" if self.gate == "bounded" else f"{heads} {batch} {self.gate}"
+
+    @property
+    def has_lower_bound(self) -> bool:
+        return not self.gate.startswith("unbounded")
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +114,8 @@ class PrefillCase(Case[PrefillInputs]):
             rates = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads]
             g = -rates * softplus(random.normal(1, tokens, heads, dtype=torch.float32))
             beta, gate = random.uniform(1, tokens, heads), None
+            if self.gate == "no decay":
+                g, beta = 0 * g, beta / 10  # writing erases too, so a state lasts only if beta is small
         else:
             g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
             A_log, dt_bias = random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3
@@ -117,7 +123,9 @@ class PrefillCase(Case[PrefillInputs]):
                 # The bias alone gives the strongest decay, and the raw gate only ever weakens it.
                 dt_bias.view(heads, dim)[:, STRONG_CHANNELS] = STRONG_DECAY / A_log.exp()[:, None]
                 g[..., STRONG_CHANNELS].abs_().neg_()
-            gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.gate == "bounded" else None)
+            elif self.gate == "no decay":
+                dt_bias, beta = dt_bias - 30, beta - 3
+            gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.has_lower_bound else None)
         cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
         slots = torch.arange(len(self.lengths), dtype=torch.int32, device=device)
         return PrefillInputs(q, k, v, g, beta, state, cu_seqlens, slots, gate)

@@ -33,7 +33,7 @@ def gdn_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
 def kda_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
     chunked = _ops("kda").chunk_kda
     # `safe_gate` takes a faster path that overflows without a lower bound.
-    raw = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "safe_gate": case.gate == "bounded"}
+    raw = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "safe_gate": case.has_lower_bound}
     return lambda layer: chunked(*x[:5], output_final_state=True, state_v_first=True, **raw, **prefill_keywords(x))
 
 
