@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import plait
 from plait.delta.calls import PrefillCall
+from plait.delta.hopper.join import allocate_pieces
 from plait.delta.hopper.plan import CARRIES, Run
 from plait.delta.hopper.prefill import make_plan
-from plait.delta.hopper.split import choose_halves, choose_split
+from plait.delta.hopper.split import choose_halves, choose_split, may_mix
 from tests.support import DEVICE, boundaries
 
 
@@ -55,3 +56,30 @@ def test_one_long_request_fills_the_processors_once(share, mixes):
     halves = choose_halves(entries, 1, share, split.span, mixes)
     blocks = entries + (entries - halves.first) * (split.first_span > halves.longest_unhalved)
     assert share - (not mixes) <= blocks <= share
+
+
+@pytest.mark.parametrize(
+    ("requests", "tokens", "per_channel", "mixed"),
+    [(1, 8192, False, True), (1, 1 << 17, False, False), (1, 8192, True, False), (3, 8192, False, False)],
+    ids=["one prompt", "very long", "kda", "many requests"],
+)
+def test_which_batches_mix_half_and_whole_blocks(requests, tokens, per_channel, mixed):
+    share = 4
+    mixes = may_mix(requests, tokens, share, per_channel)
+    split = choose_split(1, tokens, share, 2, False, mixes)
+    entries = 2 * split.later_pieces + requests
+    assert (0 < choose_halves(entries, requests, share, split.span, mixes).first < entries) == mixed
+    assert (split.first_span > split.span) == mixed
+
+
+@pytest.mark.parametrize("rerun", [False, True])
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize(("key_heads", "heads"), [(1, 1), (1, 2), (2, 8), (1, 16), (12, 12), (16, 32)])
+def test_pieces_take_less_memory_than_q_k_and_v(key_heads, heads, mixes, rerun):
+    for tokens in (int(512 * 1.1**step) for step in range(64)):
+        split = choose_split(1, tokens, 132 // heads, heads // key_heads, rerun, mixes)
+        v = torch.empty(1, tokens, heads, 128, dtype=torch.bfloat16, device="meta")
+        carries, readouts, reaches = allocate_pieces(v, split.later_pieces, split.span, corrected=not rerun)
+        scratch = carries.base.nbytes + readouts.base.nbytes + reaches.nbytes
+        assert scratch < v.nbytes * (1 + 2 * key_heads / heads)
+    assert split.later_pieces > 0
