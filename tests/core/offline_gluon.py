@@ -40,6 +40,7 @@ def prefill(kind, tokens=WHOLE, requests=2, heads=(2, 4), dtype=torch.bfloat16, 
 # A kernel takes long to compile, so the rarer options share a case.
 CASES = {
     "gdn, split": lambda: prefill("gdn", SPLIT),
+    "gdn, fp16, states": lambda: prefill("gdn", dtype=torch.float16, states=True),
     "bounded kda, split": lambda: prefill("bounded kda", SPLIT),
     "unbounded kda": lambda: prefill("kda"),
     "bounded kda, fp16, states": lambda: prefill("bounded kda", dtype=torch.float16, states=True),

@@ -13,7 +13,6 @@ import torch
 
 import plait
 from plait.core.op import record_choices
-from plait.delta.hopper.split import Halves
 from tests.delta import cases
 from tests.delta.cases import conv_case, decode_case, norm_case, prefill_case, with_outputs, with_ring
 from tests.support import HOPPER, ON_HOPPER
@@ -71,7 +70,7 @@ def _running_on(name, monkeypatch):
     monkeypatch.delenv("PLAIT_BACKEND", raising=False)
     monkeypatch.setattr(cases, "USUAL", cases.SQUARE)
     if name == "hopper whole":
-        monkeypatch.setattr("plait.delta.hopper.prefill.choose_halves", lambda entries, *_: Halves(entries, 0))
+        monkeypatch.setattr("plait.delta.hopper.prefill.paired_entries", lambda *_: range(0))
     with record_choices() as choices:
         yield "hopper"
     prefills = [choice for choice in choices if choice.op == "delta_prefill"]

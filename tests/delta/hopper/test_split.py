@@ -4,6 +4,8 @@ Unless a test says otherwise, pieces have 512 tokens, and a request is cut if it
 a request are asked for, it takes more than three pieces, so those tests shorten the pieces to 256.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -65,12 +67,23 @@ def test_many_pieces_and_longer_ones(rule, key_heads, value_heads, length):
     check_long(long_case(rule, [length, 5], heads=Heads(key_heads, value_heads, 128, 128)))
 
 
-# With this many heads, the first piece and a request that is a little longer than a piece get two blocks.
-@pytest.mark.parametrize("lengths", [[4000], [3000, 1100], [2600, 2600], [40, 5000]], ids=str)
+# With this many heads, a first piece and requests that stand out get two blocks, and the other runs one.
+@pytest.mark.parametrize("lengths", [[4000], [3000, 1100], [1900, 1900, 0], [40, 5000], [700, 9, 200, 33, 1]], ids=str)
 def test_half_blocks_beside_whole_ones(lengths):
     case = long_case("gdn", lengths, heads=Heads(11, 22, 128, 128))
     case["g"][:, ::2] = 0
     check_long(case)
+
+
+def test_half_blocks_beside_whole_ones_give_the_bits_of_either():
+    lengths, heads = [700, 9, 200, 33, 1], Heads(11, 22, 128, 128)
+    case = with_outputs(long_case("gdn", lengths, heads=heads), [3, 0, 2, 0, 0])
+    whole = cases.cloned(case)
+    with plait.batch_invariant():
+        out = plait.delta_prefill(**case)
+        with mock.patch("plait.delta.hopper.prefill.paired_entries", return_value=range(0)):
+            assert torch.equal(out, plait.delta_prefill(**whole))
+    cases.assert_unchanged(case, whole)
 
 
 def test_graph_replays_with_lengths_that_change_the_kinds_of_block():
@@ -151,7 +164,7 @@ def test_strong_decay_within_a_piece_ends_its_correction(rule):
 
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded", "kda softplus"])
 def test_more_runs_than_processors(rule):
-    # Each head then has one block instead of two, which is another kernel.
+    # Most runs then have one block instead of two, which for KDA is another kernel.
     case = long_case(rule, [1600, *range(1, 80)])
     if rule == "kda softplus":
         case["g"][100:140, :, ::8] = 25

@@ -155,6 +155,12 @@ def fresh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def always(parity: gl.tensor) -> gl.tensor:
+    """True, as the compiler cannot tell. Only a branch keeps ptxas from moving work out of a product's shadow."""
+    return fresh(parity) < 2
+
+
+@gluon.jit
 def offset_columns(rows: gl.tensor, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """(i, j) that compare as `rows` and a product's column numbers do, with j known at compile time."""
     columns = column_index(COLUMNS, LAYOUT)
@@ -178,11 +184,6 @@ def reciprocal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
-
-
-@gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
 
@@ -193,9 +194,13 @@ def running_sum(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+
+
+@gluon.jit
+def set_barriers(barriers: gl.shared_memory_descriptor, ARRIVALS: gl.constexpr) -> None:
     """A partition arrives once, however many threads it has."""
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    COUNT: gl.constexpr = barriers.shape[0]
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers

@@ -51,12 +51,6 @@ def follow_previous_kernel() -> None:
             gdc_launch_dependents()
 
 
-@triton.jit
-def release_next_kernel() -> None:
-    """For a kernel that needs nothing from the one before it, and runs beside it."""
-    gdc_launch_dependents()
-
-
 def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> Any:
     """Launches on the current stream of `device`, whichever device is current. Returns the kernel, if one ran."""
     if 0 in grid:

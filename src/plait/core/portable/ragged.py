@@ -132,6 +132,20 @@ def rank_by_length(cu_seqlens: View | None, request: tl.tensor, requests: tl.ten
 
 
 @triton.jit
+def count_longer(cu_seqlens: View | None, length: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """(how many requests are longer than `length`, the tokens of all requests)"""
+    if cu_seqlens is None:
+        return tl.where(tokens > length, requests, 0), tl.cast(requests, tl.int64) * tokens
+    else:
+        longer, total = tl.zeros([_SCAN], tl.int32), tl.zeros([_SCAN], tl.int32)
+        for first in range(0, requests, _SCAN):
+            index = first + tl.arange(0, _SCAN)
+            lengths = _lengths(cu_seqlens, index, index < requests, tokens)
+            longer, total = longer + (lengths > length).to(tl.int32), total + lengths
+        return tl.sum(longer), tl.sum(total)
+
+
+@triton.jit
 def request_at(cu_seqlens: View | None, position: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """(request, token) of the `position`-th token of a batch, counted through all its rows."""
     if cu_seqlens is None:

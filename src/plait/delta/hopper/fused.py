@@ -4,7 +4,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from plait.core.hopper.primitives import kernel
-from plait.core.portable.launch import follow_previous_kernel, release_next_kernel
+from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View, at
 from plait.delta.hopper.join import Pieces
 from plait.delta.hopper.loads import Source
@@ -30,31 +30,28 @@ def fused_kernel(
     scale: float,
     heads: int,
     group: int,
-    first_halved: int,
-    longest_unhalved: int,
-    beside: int,
+    first_paired: int,
+    pairs: int,
     VALUES: gl.constexpr,
     NORMALIZE: gl.constexpr,
     MILD: gl.constexpr,
 ) -> None:
     """`g` is KDA's. It is `MILD` if its bound keeps every chunk's decay within the range of bf16.
 
-    Half and whole blocks can share a table, in two launches. The second runs `beside` the first, and only starts once
-    that has waited for the table. Its last block waits at its end, or the next kernel could overtake the first.
+    The grid starts with the second blocks of `pairs` entries. They take half of the values if every entry has one, or
+    if the plan says so. KDA's half blocks are a kernel of their own, with room for fewer `VALUES`.
     """
-    block, first_value = gl.program_id(0) // (D // VALUES), gl.program_id(0) % (D // VALUES) * VALUES
-    head = block % heads
+    head, entry = gl.program_id(0) % heads, gl.program_id(0) // heads - pairs
+    is_second = entry < 0
+    entry = gl.where(is_second, entry + pairs + first_paired, entry)
     ring = allocate_ring(v.dtype, VALUES, gates.per_channel)
-    entry = block // heads + (0 if VALUES == D else first_halved)
-    if beside != 0:
-        release_next_kernel()
-    else:
-        follow_previous_kernel()
+    follow_previous_kernel()
 
     run = read_run(table, entry)
-    is_halved = (entry >= first_halved) & (run.length > longest_unhalved)
-    if (run.length >= 0) & (is_halved == (VALUES < D)):
-        is_transition = run.last_carry % CARRIES == TRANSITION
+    is_paired = (entry >= first_paired) & (entry < first_paired + pairs)
+    is_halved = is_paired & ((run.halved > 0) | (2 * pairs * heads == gl.num_programs(0)))
+    if (run.length >= 0) & (is_halved | ~is_second):
+        first_value, is_transition = gl.where(is_second, ROWS, 0), run.last_carry % CARRIES == TRANSITION
         value_row = gl.where(is_transition, -1, run.row)  # out of bounds, the copy engine gives zeros
         piece = run.last_carry // CARRIES
         rows = gl.where(is_transition, at(pieces.readouts, (piece, 0, head)), at(out, (run.row, run.start, head)))
@@ -63,12 +60,10 @@ def fused_kernel(
         # Built in the call, since assigning a tuple to a name turns its constants into run-time values.
         share_out(
             ring,
-            Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group, first_value),
+            Source(q, k, v, g, run.row, value_row, run.start, run.length, head, head // group, first_value, is_halved),
             gates,
             scale,
             Target(rows + first_value, stride, reaches, states, pieces.carries, run, head, first_value, is_transition),
             NORMALIZE,
             MILD,
         )
-    if (beside != 0) & (gl.program_id(0) == gl.num_programs(0) - 1):
-        follow_previous_kernel()

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from plait.core.hopper.primitives import reinterpret, row_index, start_copy, swizzled, unswizzled
+from plait.core.portable.views import View, fetch
 from plait.delta.hopper.stages import STRIP, STRIPS, C, D, Stage, publish
 
 _BOX_BYTES = gl.constexpr(128)  # of a row. A swizzled tile is stored as strips this wide, one after the other
@@ -28,6 +29,7 @@ class Source(NamedTuple):
     head: gl.tensor
     key_head: gl.tensor
     first_value: gl.tensor
+    is_halved: gl.tensor
 
 
 def describe_rows(x: Tensor, width: int = D.value) -> TensorDescriptor:
@@ -51,16 +53,29 @@ def _as_boxes(tile: gl.shared_memory_descriptor, rows: tma.tensor_descriptor) ->
 @gluon.jit
 def load_chunk(stage: Stage, source: Source, offset: gl.tensor, PER_CHANNEL: gl.constexpr) -> None:
     ROW_BYTES: gl.constexpr = 4 * D + 2 * stage.v.shape[1] + D * source.g.dtype.primitive_bitwidth // 8 * PER_CHANNEL
-    row, token, readers = source.row, source.start + offset, _as_boxes(stage.readers, source.k)
-    mbarrier.expect(stage.loaded, C * ROW_BYTES)
+    row, token = source.row, source.start + offset
+    readers, values = _as_boxes(stage.readers, source.k), _as_boxes(stage.v, source.v)
+    if PER_CHANNEL:
+        mbarrier.expect(stage.loaded, C * ROW_BYTES)
+    else:
+        mbarrier.expect(stage.loaded, C * ROW_BYTES, ~source.is_halved)
+        mbarrier.expect(stage.loaded, C * (ROW_BYTES - _BOX_BYTES), source.is_halved)
     for strip in gl.static_range(STRIPS):  # each has the keys above the queries
         first = [row, token, source.key_head, strip * STRIP]
         start_copy(source.k, first, stage.loaded, readers.index(2 * strip))
         start_copy(source.q, first, stage.loaded, readers.index(2 * strip + 1))
     if PER_CHANNEL:
         start_copy(source.g, [row, token, source.head, 0], stage.loaded, _as_boxes(stage.writers, source.g).index(0))
-    first = [source.value_row, token, source.head, source.first_value]
-    start_copy(source.v, first, stage.loaded, _as_boxes(stage.v, source.v).index(0))
+    start_copy(source.v, [source.value_row, token, source.head, source.first_value], stage.loaded, values.index(0))
+    if not PER_CHANNEL:
+        second = [source.value_row, token, source.head, STRIP]
+        start_copy(source.v, second, stage.loaded, values.index(1), ~source.is_halved)
+
+
+@gluon.jit
+def fetch_scalars(x: View, source: Source, token: gl.tensor) -> gl.tensor:
+    """Beta, or GDN's g. They are too small for the copy engine."""
+    return fetch(x, (source.row, source.start + token, source.head), token < source.length)
 
 
 @gluon.jit

@@ -16,6 +16,7 @@ import triton.language as tl
 from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.ragged import find_tile, rank_by_length, request_at, request_span, tiles_before
 from plait.core.portable.views import View, store
+from plait.delta.hopper.split import gains_from_halves
 from plait.delta.portable.slots import filler, resumes
 from plait.delta.portable.states import SPACING, States, admit
 
@@ -39,6 +40,7 @@ class Run(NamedTuple):
     last_carry: tl.tensor
     chunk_row: tl.tensor
     snapshot_at: tl.tensor  # in tokens from `start`
+    halved: tl.tensor  # whether to use a second block, if it has one
     # Only for `join`, in the entry that starts a later piece from zero:
     joined: tl.tensor  # in a request's second piece, how many pieces have two runs; otherwise at most 0
     final_slot: tl.tensor
@@ -51,7 +53,7 @@ FIELDS = tl.constexpr(len(Run._fields))
 @triton.jit
 def read_run(table: tl.tensor, entry: tl.tensor) -> Run:
     fields = table + entry.to(tl.int64) * FIELDS
-    return Run(*[tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13)])
+    return Run(*[tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14)])
 
 
 @triton.jit
@@ -74,12 +76,16 @@ def plan_kernel(
     span: int,
     longest_whole: int,
     later_pieces: int,
+    share: int,
     pool_size: int,
     pad_slot: int,
     chunk_rows: int,
     V: tl.constexpr,
 ) -> None:
-    """With `reruns`, each later piece gets a third run there, which gives all its results from its true state."""
+    """With `reruns`, each later piece gets a third run there, which gives all its results from its true state.
+
+    `share` is how many processors each head has, or 0 if no run may be halved by itself.
+    """
     program, pieces = tl.program_id(0), later_pieces + requests
     follow_previous_kernel()
 
@@ -114,9 +120,13 @@ def plan_kernel(
         second = ((tl.cast(row, tl.int64) * tokens + start) // span).to(tl.int32)
         carry, last_slot = tl.where(is_split, second * CARRIES + START, -1), tl.where(is_split, -1, last_slot)
         snapshot_at = tl.where(is_split & (snapshot_at >= first_span), -1, snapshot_at)
-        entry = 2 * later_pieces + rank_by_length(cu_seqlens, request, requests, tokens)
-        run = Run(size, request, row, start, size, first_slot, -1, last_slot, carry, chunk_row, snapshot_at, 0, -1, 0)
-        _write_run(table, entry, run)
+        rank, halved = rank_by_length(cu_seqlens, request, requests, tokens), 0
+        if (rank < share // 2) & ((not is_split) | (first_span > span)):  # otherwise its pieces leave no processor over
+            halved = gains_from_halves(cu_seqlens, size, rank, requests, tokens, share).to(tl.int32)
+        run = Run(
+            size, request, row, start, size, first_slot, -1, last_slot, carry, chunk_row, snapshot_at, halved, 0, -1, 0
+        )
+        _write_run(table, 2 * later_pieces + rank, run)
     else:
         beyond = position - start - first_span
         offset = first_span + tl.cdiv(beyond, span) * span
@@ -128,10 +138,10 @@ def plan_kernel(
             snapshot_at = tl.where(last | (snapshot_at < offset + span), snapshot_at - offset, -1)
             chunk_row, last_slot = chunk_row + offset // SPACING, tl.where(last, last_slot, -1)
             run = Run(
-                size, request, row, start, size, -1, carry + START, last_slot, -1, chunk_row, snapshot_at, 0, -1, 0
+                size, request, row, start, size, -1, carry + START, last_slot, -1, chunk_row, snapshot_at, 0, 0, -1, 0
             )
             _write_run(reruns, program, run)
             size, written, joined, last_slot = tl.where(last, -1, size), 0, joined - 1, -1
         for part in tl.static_range(2):
-            run = Run(size, request, row, start, written, -1, -1, -1, carry + 1 + part, -1, -1, joined, last_slot, 0)
+            run = Run(size, request, row, start, written, -1, -1, -1, carry + 1 + part, -1, -1, 0, joined, last_slot, 0)
             _write_run(table, 2 * program + part, run)

@@ -12,7 +12,7 @@ from plait.delta.hopper.fused import fused_kernel
 from plait.delta.hopper.join import allocate_pieces, chain_launch, correct_launch
 from plait.delta.hopper.loads import describe_rows, describe_strip
 from plait.delta.hopper.plan import FIELDS, FILL_TOKENS, plan_kernel
-from plait.delta.hopper.split import Halves, Split, choose_halves, choose_split, may_mix
+from plait.delta.hopper.split import Split, choose_split, paired_entries
 from plait.delta.hopper.stages import D
 from plait.delta.portable import prefill as portable
 from plait.delta.portable.gates import gates_of, is_per_channel
@@ -31,7 +31,9 @@ def why_not(call: PrefillCall) -> str | None:
     return None
 
 
-def make_plan(call: PrefillCall, out: Tensor, requests: int, split: Split, rerun: bool) -> tuple[Tensor, Tensor | None]:
+def make_plan(
+    call: PrefillCall, out: Tensor, requests: int, split: Split, rerun: bool, share: int
+) -> tuple[Tensor, Tensor | None]:
     """(the table of runs, that of reruns)"""
     _, tokens, heads, _ = call.v.shape
     table = call.q.new_empty(2 * split.later_pieces + requests, FIELDS.value, dtype=torch.int32)
@@ -49,6 +51,7 @@ def make_plan(call: PrefillCall, out: Tensor, requests: int, split: Split, rerun
         tokens,
         heads,
         *split,
+        share,
         0 if call.state is None else call.state.shape[0],
         call.pad_slot,
         0 if call.chunk_states is None else call.chunk_states.shape[0],
@@ -61,11 +64,11 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
     batch, tokens, heads, _ = call.v.shape
     device, group, share = out.device, heads // call.k.shape[2], describe(out.device).processors // heads
     requests = count_requests(call.cu_seqlens, call.v)
-    mixes = may_mix(requests, batch * tokens, share, is_per_channel(call))
+    mixes = not is_per_channel(call)  # KDA's two kinds of block would not fit the instruction cache together
     # Correcting the states within a piece would take a transition for each, so such pieces are run again instead.
     rerun = call.chunk_states is not None or call.snapshot_states is not None
-    _, span, _, later_pieces = split = choose_split(batch, tokens, share, group, rerun, mixes)
-    table, reruns = make_plan(call, out, requests, split, rerun)
+    _, span, _, later_pieces = split = choose_split(batch, tokens, requests, share, group, rerun, mixes)
+    table, reruns = make_plan(call, out, requests, split, rerun, share * mixes)
     if requests == 0:  # the plan has filled the output
         return
 
@@ -76,30 +79,25 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
     states = states_of(call._replace(slots=None, has_state=None, snapshot_chunk=None, compute_padding=False), pool_view)
     mild = not per_channel or (call.lower_bound is not None and call.lower_bound >= _MILDEST_BOUND)
 
-    def runs(entries: Tensor, halves: Halves, halved: bool, beside: int) -> Launch:
-        v = describe_strip(call.v) if halved else describe_rows(call.v)
-        arguments = (entries, q, k, v, g, gates, view(out), states, pieces, call.scale, heads, group, *halves, beside)
-        blocks, values = (2 * (len(entries) - halves.first), _DIM // 2) if halved else (len(entries), _DIM)
+    def runs(entries: Tensor, paired: range) -> Launch:
+        narrow = not mixes and len(paired) > 0
+        v = describe_strip(call.v) if mixes or narrow else describe_rows(call.v)
+        arguments = (entries, q, k, v, g, gates, view(out), states, pieces, call.scale, heads, group)
+        blocks, values = (len(entries) + len(paired)) * heads, _DIM // 2 if narrow else _DIM
         options = {"VALUES": values, "NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
-        return Launch(fused_kernel, blocks * heads, arguments, options)
-
-    def all_runs(entries: Tensor, requests: int) -> list[Launch]:
-        halves = choose_halves(len(entries), requests, share, span, mixes)
-        kinds = [False] * (halves.first > 0) + [True] * (halves.first < len(entries))
-        return [runs(entries, halves, halved, beside) for beside, halved in enumerate(kinds)]
+        return Launch(fused_kernel, blocks, (*arguments, paired.start, len(paired)), options)
 
     def joins() -> list[Launch]:
         chain = chain_launch(table, pieces.carries, states.pool if call.update_state else None, later_pieces, heads)
         if reruns is not None:
-            return [chain, *all_runs(reruns, 0)]
+            return [chain, runs(reruns, paired_entries(len(reruns), 0, share, mixes))]
         return [chain, correct_launch(table, pieces, view(out), later_pieces, heads, span)]
 
-    first, *others = all_runs(table, requests) + (joins() if later_pieces else [])
-    compiled = first.run(device)
-    for other in others:
-        other.run(device)
+    compiled = runs(table, paired_entries(len(table), requests, share, mixes)).run(device)
+    for join in joins() if later_pieces else []:
+        join.run(device)
     if compiled is not None and compiled not in _completed:  # then no other length has to wait for the compiler
-        for other in (*(runs(table, Halves(0, 0), halved, 0) for halved in (True, False)), *joins()):
+        for other in (runs(table, range(1)), runs(table, range(0)), *joins()):
             other.compile(device)
         _completed.add(compiled)
 

@@ -4,6 +4,8 @@
 
 Working transposed keeps S, R and U on the left of every product, where tensor cores read registers. When keys repeat,
 the updates U nearly cancel, so T and U go in as two 16-bit parts each.
+
+A load from shared memory that follows a warp's product waits for its end, so loads go first where registers allow.
 """
 
 from triton.experimental import gluon
@@ -12,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from plait.core.hopper.primitives import (
     accumulator,
+    always,
     column_halves,
     for_columns,
     left_operand,
@@ -50,18 +53,49 @@ def _rows_of(tile: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.share
 
 
 @gluon.jit
-def _start_reading(state: gl.tensor, stage: Stage, parity: gl.tensor) -> gl.tensor:
-    """S K^T beside S Q^T. The last quarter of S waits for the first's registers."""
+def _read(part: gl.tensor, stage: Stage, FIRST: gl.constexpr, total: gl.tensor | None) -> gl.tensor:
+    """Starts adding to S K^T beside S Q^T what the channels from FIRST on contribute."""
+    return _product(part.to(stage.readers.dtype), stage.readers.slice(FIRST, part.shape[1], 1).permute([1, 0]), total)
+
+
+@gluon.jit
+def _recall_by_head(
+    state: gl.tensor, stage: Stage, parity: gl.tensor, own_values: gl.shared_memory_descriptor
+) -> gl.tuple:
+    """GDN's (R^T, S Q^T, decayed state)."""
+    SMALL: gl.constexpr = accumulator(C, gl.num_warps())
+    low, high = column_halves(state, accumulator(D // 2, gl.num_warps()))
+    low = warpgroup_mma_wait(0, deps=[low.to(stage.readers.dtype)])  # as for KDA, below
+    mbarrier.wait(stage.ready, parity)
+    values, decay = own_values.load(SMALL), for_columns(stage.decay, accumulator(D, gl.num_warps()))
+    for_keys, for_queries = for_columns(stage.factors.slice(0, C), SMALL), for_columns(stage.factors.slice(C, C), SMALL)
+    sync_warps()  # or ptxas would sink the loads
+    read = _read(high, stage, D // 2, _read(low, stage, 0, None))
+    if always(parity):
+        state *= decay
+    recalled, answer = column_halves(warpgroup_mma_wait(0, deps=[read]), SMALL)
+    return widen(values) + recalled * for_keys, answer * for_queries, state
+
+
+@gluon.jit
+def _recall_by_channel(
+    state: gl.tensor, stage: Stage, parity: gl.tensor, own_values: gl.shared_memory_descriptor
+) -> gl.tuple:
+    """KDA's (R^T, S Q^T, decay). It has fewer registers, so the last quarter of S waits for the first's."""
     OPERAND: gl.constexpr = stage.readers.dtype
+    SMALL: gl.constexpr = accumulator(C, gl.num_warps())
     low, high = column_halves(state, accumulator(D // 2, gl.num_warps()))
     third, last = column_halves(high, accumulator(D // 4, gl.num_warps()))
     # Nothing is in flight. This keeps the conversions ahead of the barrier, and ptxas from adding a wait of its own.
     low, third = warpgroup_mma_wait(0, deps=[low.to(OPERAND), third.to(OPERAND)])
     mbarrier.wait(stage.ready, parity)
-    read = _product(low, stage.readers.slice(0, D // 2, 1).permute([1, 0]), None)
-    read = _product(third, stage.readers.slice(D // 2, D // 4, 1).permute([1, 0]), read)
-    last = warpgroup_mma_wait(1, deps=[last])
-    return _product(last.to(OPERAND), stage.readers.slice(3 * D // 4, D // 4, 1).permute([1, 0]), read)
+    values, factors = own_values.load(SMALL), for_columns(stage.factors.slice(0, C), SMALL)
+    read = _read(third, stage, D // 2, _read(low, stage, 0, None))
+    read = _read(warpgroup_mma_wait(1, deps=[last]), stage, 3 * D // 4, read)
+    recalled, answer = column_halves(warpgroup_mma_wait(0, deps=[read]), SMALL)
+    answer *= for_columns(stage.factors.slice(C, C), SMALL)
+    decay = for_columns(stage.decay, accumulator(D, gl.num_warps()))
+    return widen(values) + recalled * factors, answer, decay
 
 
 @gluon.jit
@@ -75,25 +109,21 @@ def _advance(
 ) -> gl.tensor:
     """The state after a chunk. The chunk's output replaces its values."""
     OPERAND: gl.constexpr = stage.readers.dtype
-    STATE: gl.constexpr = state.type.layout
-    SMALL: gl.constexpr = accumulator(C, gl.num_warps())
     own_values = stage.v.slice(FIRST, state.shape[0], 1).permute([1, 0])
-    read = _start_reading(state, stage, parity)
-    values, factors = own_values.load(SMALL), for_columns(stage.factors.slice(0, C), SMALL)
-    if not PER_CHANNEL:
-        state *= for_columns(stage.decay, STATE)
-    recalled, answer = column_halves(warpgroup_mma_wait(0, deps=[read]), SMALL)
-    answer *= for_columns(stage.factors.slice(C, C), SMALL)
-    if PER_CHANNEL:  # only now are there registers for it
-        decay = for_columns(stage.decay, STATE)
-    residual = (widen(values) + recalled * factors).to(OPERAND)
+    if PER_CHANNEL:
+        residual, answer, decay = _recall_by_channel(state, stage, parity, own_values)
+    else:
+        residual, answer, state = _recall_by_head(state, stage, parity, own_values)
+    residual = residual.to(OPERAND)
 
-    updates = _product(residual, _rows_of(stage.solved, 2 * C), None)
+    updates = _product(residual, _rows_of(stage.solved_rest, 0), None)
     updates = _product(residual, _rows_of(stage.solved, 0), updates)
     answer = _product(residual, _rows_of(stage.solved, C), answer)
     if PER_CHANNEL:
         state *= decay
-    updates, answer = warpgroup_mma_wait(0, deps=[updates, answer])
+        updates, answer = warpgroup_mma_wait(0, deps=[updates, answer])
+    else:
+        updates = warpgroup_mma_wait(1, deps=[updates])
     if not MILD:  # the writers that `scan_chunks` stored
         publish()
     most, rest = two_parts(updates, OPERAND)
@@ -102,6 +132,8 @@ def _advance(
     if PER_CHANNEL:
         state = _product(most, stage.writers.slice(C, C), state)
     state = _product(rest, stage.writers.slice(0, C), state)
+    if not PER_CHANNEL:
+        answer = warpgroup_mma_wait(2, deps=[answer])
     own_values.store(answer.to(own_values.dtype))
     return warpgroup_mma_wait(0, deps=[state])
 

@@ -1,4 +1,4 @@
-"""The ring of chunks in shared memory: what a stage holds, and how it passes between warpgroups."""
+"""The ring of chunks in shared memory: what a stage holds, and how it passes between roles."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from plait.core.hopper.primitives import allocate_barriers, reinterpret, swizzled, sync_warps, unswizzled
+from plait.core.hopper.primitives import allocate_barriers, reinterpret, set_barriers, swizzled, sync_warps, unswizzled
 
 C = gl.constexpr(32)  # tokens in a chunk
 BLOCK = gl.constexpr(8)  # tokens in a block of it
@@ -29,40 +29,56 @@ class Stage(NamedTuple):
     readers: gl.shared_memory_descriptor  # [2 C, D]: keys above queries. KDA's decay from the chunk's start
     writers: gl.shared_memory_descriptor  # [2 C, D]: KDA's keys decayed to its end, in two parts. GDN uses its keys
     v: gl.shared_memory_descriptor  # [C, D] or the block's half of it. The output replaces it
-    solved: gl.shared_memory_descriptor  # [4 C, C]: T above P T, in two parts
+    solved: gl.shared_memory_descriptor  # [2 C, C]: T above P T
+    solved_rest: gl.shared_memory_descriptor  # what T's rounding left over. KDA stores P T's too, unused
     factors: gl.shared_memory_descriptor  # [2 C]: for the state's product with each reader; negated for keys
     decay: gl.shared_memory_descriptor  # [D], or [1] for GDN
     lengths: gl.shared_memory_descriptor  # [2 C]: of the readers, unless they are normalised
-    to_end: gl.shared_memory_descriptor  # KDA's table of factors that take the writers to the chunk's end
+    to_end: gl.shared_memory_descriptor  # factors that take the writers to the chunk's end: [C], or KDA's table
     steep: gl.shared_memory_descriptor  # [1]: whether KDA's blocks of tokens have references of their own
+    # GDN's, each [2 C]:
+    beta: gl.shared_memory_descriptor
+    sums: gl.shared_memory_descriptor  # G in base 2
+    units: gl.shared_memory_descriptor  # the factors that give the readers unit length
     # Barriers, in the order in which a chunk passes them:
     loaded: gl.shared_memory_descriptor
-    decayed: gl.shared_memory_descriptor  # KDA's
+    decayed: gl.shared_memory_descriptor
     ready: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
 
 
 @gluon.jit
 def allocate_ring(DTYPE: gl.constexpr, VALUES: gl.constexpr, PER_CHANNEL: gl.constexpr) -> Stage:
-    STAGES: gl.constexpr = 4 if PER_CHANNEL else 6
+    """It leaves `free` to be set, once the number of scans is known."""
+    STAGES: gl.constexpr = 4 if PER_CHANNEL else 7
     OPERAND: gl.constexpr = gl.bfloat16 if PER_CHANNEL else DTYPE
+    SCALES: gl.constexpr = gl.bfloat16 if PER_CHANNEL else gl.float32
+    FLAT: gl.constexpr = unswizzled(1)
+    GDN_ROWS: gl.constexpr = 1 if PER_CHANNEL else 2 * C
     readers = gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D))
-    loaded = allocate_barriers(STAGES, 1)
-    return Stage(
+    ring = Stage(
         readers,
         gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, D], swizzled(D)) if PER_CHANNEL else readers,
         gl.allocate_shared_memory(DTYPE, [STAGES, C, VALUES], swizzled(VALUES)),
-        gl.allocate_shared_memory(OPERAND, [STAGES, 4 * C, C], swizzled(C)),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, [STAGES, D if PER_CHANNEL else 1], unswizzled(1)),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], unswizzled(1)),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * BLOCKS * D if PER_CHANNEL else 1], unswizzled(1)),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 1], unswizzled(1)),
-        loaded,
-        allocate_barriers(STAGES, 1) if PER_CHANNEL else loaded,
-        allocate_barriers(STAGES, 1),
-        allocate_barriers(STAGES, VALUES // ROWS),
+        gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C, C], swizzled(C)),
+        gl.allocate_shared_memory(OPERAND, [STAGES, 2 * C if PER_CHANNEL else C, C], swizzled(C)),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, D if PER_CHANNEL else 1], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * C], FLAT),
+        gl.allocate_shared_memory(SCALES, [STAGES, 2 * BLOCKS * D if PER_CHANNEL else C], FLAT),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GDN_ROWS], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GDN_ROWS], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GDN_ROWS], FLAT),
+        allocate_barriers(STAGES),
+        allocate_barriers(STAGES),
+        allocate_barriers(STAGES),
+        allocate_barriers(STAGES),
     )
+    set_barriers(ring.loaded, 1 if PER_CHANNEL else 2)  # GDN's gates come separately
+    set_barriers(ring.decayed, 1)
+    set_barriers(ring.ready, 1)
+    return ring
 
 
 @gluon.jit
@@ -72,11 +88,15 @@ def stage_of(ring: Stage, index: gl.tensor) -> Stage:
         ring.writers.index(index),
         ring.v.index(index),
         ring.solved.index(index),
+        ring.solved_rest.index(index),
         ring.factors.index(index),
         ring.decay.index(index),
         ring.lengths.index(index),
         ring.to_end.index(index),
         ring.steep.index(index),
+        ring.beta.index(index),
+        ring.sums.index(index),
+        ring.units.index(index),
         ring.loaded.index(index),
         ring.decayed.index(index),
         ring.ready.index(index),
@@ -102,6 +122,6 @@ def retyped(tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.shared
 
 @gluon.jit
 def publish() -> None:
-    """Makes what this warpgroup wrote to shared memory visible to all its warps, and to tensor cores."""
+    """Makes what this partition wrote to shared memory visible to all its warps, and to tensor cores."""
     fence_async_shared()
     sync_warps()
