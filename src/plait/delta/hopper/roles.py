@@ -5,8 +5,8 @@ KDA's preparer or one of GDN's solvers. Four warpgroups have 512 registers a thr
 what the others leave, and four single warps make one. A scan needs 152, or its wgmma is serialised. That leaves KDA no
 mover, unless the block has only half of a head. Its two scans are then one partition.
 
-The loops of a block, and of the one on the neighbouring processor, must fit the instruction cache together. So GDN has
-only two solvers, and its half block is the whole one with an idle scan.
+The instruction cache leaves GDN only two solvers. Its half block is the whole one with an idle scan, since different
+kernels slow each other on neighbouring processors.
 
 The order of the partitions changes their speed by a few percent, and was found by timing.
 """
