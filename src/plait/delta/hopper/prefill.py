@@ -63,8 +63,8 @@ def make_plan(
 def _launch_into(call: PrefillCall, out: Tensor) -> None:
     batch, tokens, heads, _ = call.v.shape
     device, group, share = out.device, heads // call.k.shape[2], describe(out.device).processors // heads
-    requests = count_requests(call.cu_seqlens, call.v)
-    mixes = not is_per_channel(call)  # KDA's two kinds of block would not fit the instruction cache together
+    requests, per_channel = count_requests(call.cu_seqlens, call.v), is_per_channel(call)
+    mixes = not per_channel  # KDA's two kinds of block would not fit the instruction cache together
     # Correcting the states within a piece would take a transition for each, so such pieces are run again instead.
     rerun = call.chunk_states is not None or call.snapshot_states is not None
     _, span, _, later_pieces = split = choose_split(batch, tokens, requests, share, group, rerun, mixes)
@@ -73,17 +73,16 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
         return
 
     pieces = allocate_pieces(out, later_pieces, span, corrected=not rerun)
-    q, k, gates, per_channel = describe_strip(call.q), describe_strip(call.k), gates_of(call), is_per_channel(call)
+    q, k, gates = describe_strip(call.q), describe_strip(call.k), gates_of(call)
     g, gates = (describe_rows(call.g), gates._replace(g=None)) if per_channel else (k, gates)
     # What only the plan reads is left out, so that it compiles no further variant.
     states = states_of(call._replace(slots=None, has_state=None, snapshot_chunk=None, compute_padding=False), pool_view)
     mild = not per_channel or (call.lower_bound is not None and call.lower_bound >= _MILDEST_BOUND)
 
     def runs(entries: Tensor, paired: range) -> Launch:
-        narrow = not mixes and len(paired) > 0
-        v = describe_strip(call.v) if mixes or narrow else describe_rows(call.v)
+        v = describe_rows(call.v) if per_channel and not paired else describe_strip(call.v)
         arguments = (entries, q, k, v, g, gates, view(out), states, pieces, call.scale, heads, group)
-        blocks, values = (len(entries) + len(paired)) * heads, _DIM // 2 if narrow else _DIM
+        blocks, values = (len(entries) + len(paired)) * heads, _DIM // 2 if per_channel and paired else _DIM
         options = {"VALUES": values, "NORMALIZE": call.normalize_qk, "MILD": mild, "num_warps": 4}
         return Launch(fused_kernel, blocks, (*arguments, paired.start, len(paired)), options)
 
