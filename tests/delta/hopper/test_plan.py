@@ -1,6 +1,7 @@
 """How a batch is cut into runs. The plan is plain Triton, so this needs no GPU."""
 
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
@@ -23,11 +24,13 @@ def splitting_allowed():
 
 
 def planned(lengths, split, share=0):
-    v = torch.empty(1, sum(lengths), 1, 128, device=DEVICE)
+    v = torch.empty(1, 1, 1, 128, device=DEVICE).expand(1, sum(lengths), 1, 128)
     call = PrefillCall(*[None] * len(PrefillCall._fields))._replace(
         q=v, v=v, cu_seqlens=boundaries(lengths), pad_slot=-1, compute_padding=False, update_state=True
     )
-    table, _ = make_plan(call, v, len(lengths), split, rerun=False, share=share)
+    # The programs that fill rows have nothing to do here, and would take the interpreter long.
+    with mock.patch("plait.delta.hopper.prefill.count_tiles", return_value=0):
+        table, _ = make_plan(call, v, len(lengths), split, rerun=False, share=share)
     return [Run(*entry) for entry in table.tolist()]
 
 
@@ -60,7 +63,7 @@ def test_pieces_cover_each_request_in_order(lengths, share, mixes):
 @pytest.mark.parametrize("mixes", [False, True])
 @pytest.mark.parametrize("share", [3, 4, 11, 16, 33, 132])
 def test_one_long_request_fills_the_processors_once(share, mixes):
-    blocks = blocks_of([share * 384], share, mixes)
+    blocks = blocks_of([1 << 20], share, mixes)
     assert share - (not mixes) <= sum(count for _, count in blocks) <= share
 
 

@@ -68,7 +68,9 @@ def test_many_pieces_and_longer_ones(rule, key_heads, value_heads, length):
 
 
 # With this many heads, a first piece and requests that stand out get two blocks, and the other runs one.
-@pytest.mark.parametrize("lengths", [[4000], [3000, 1100], [1900, 1900, 0], [40, 5000], [700, 9, 200, 33, 1]], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[4000], [3000, 1100], [2600, 2600], [1900, 1900, 0], [40, 5000], [700, 9, 200, 33, 1]], ids=str
+)
 def test_half_blocks_beside_whole_ones(lengths):
     case = long_case("gdn", lengths, heads=Heads(11, 22, 128, 128))
     case["g"][:, ::2] = 0
