@@ -11,6 +11,7 @@ from torch.nn.functional import pad, softplus
 
 import plait
 from plait.bench.families.base import Case, Random, Sample, Step, spread
+from plait.bench.peers import PLAIT
 from plait.reference import delta as reference
 
 LOWER_BOUND = -5.0
@@ -27,7 +28,7 @@ class PrefillInputs(NamedTuple):
     q: Tensor  # [1, tokens, key_heads, dim]
     k: Tensor
     v: Tensor
-    g: Tensor  # final for GDN and raw for KDA, like beta
+    g: Tensor  # raw if there is a `gate`, like beta
     beta: Tensor
     state: Tensor
     cu_seqlens: Tensor
@@ -75,7 +76,8 @@ class PrefillCase(Case[PrefillInputs]):
     value_heads: int
     lengths: tuple[int, ...]
     dim: int = 128
-    gate: Literal["bounded", "unbounded", "unbounded strong", "no decay"] = "bounded"  # the unbounded ones are KDA's
+    # The unbounded ones are KDA's. Its gates are always raw, and GDN's only if this says so.
+    gate: Literal["bounded", "unbounded", "unbounded strong", "no decay", "raw"] = "bounded"
     label: str = "mixed"  # stands for unequal lengths in the name
 
     @property
@@ -106,15 +108,21 @@ class PrefillCase(Case[PrefillInputs]):
     def qkv_bytes(self) -> int:
         return sum(self.lengths) * (2 * self.key_heads + self.value_heads) * self.dim * 2
 
+    def has(self, contender: str) -> bool:
+        return super().has(contender) and (contender == PLAIT or self.gate != "raw")  # GDN's peers get final gates
+
     def inputs(self, device: str) -> PrefillInputs:
         random, tokens, heads, dim = Random(device), sum(self.lengths), self.value_heads, self.dim
         q, k, v = (random.normal(1, tokens, count, dim) for count in (self.key_heads, self.key_heads, heads))
         state = random.normal(len(self.lengths), heads, dim, dim, dtype=torch.float32)
         if self.rule == "gdn":
             rates = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads]
-            g = -rates * softplus(random.normal(1, tokens, heads, dtype=torch.float32))
-            beta, gate = random.uniform(1, tokens, heads), None
-            if self.gate == "no decay":
+            raw = random.normal(1, tokens, heads, dtype=torch.float32)
+            g, beta, gate = -rates * softplus(raw), random.uniform(1, tokens, heads), None
+            if self.gate == "raw":
+                g, beta = raw.to(v.dtype), beta.logit(1e-6).to(v.dtype)
+                gate = plait.Gate(rates.log(), torch.zeros_like(rates))
+            elif self.gate == "no decay":
                 g, beta = 0 * g, beta / 10  # writing erases too, so a state lasts only if beta is small
         else:
             g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
@@ -144,7 +152,7 @@ class PrefillCase(Case[PrefillInputs]):
         state, options = x.state[:, values], x.options()
         if x.gate:
             A_log, dt_bias, lower_bound = options["gate"]
-            options["gate"] = plait.Gate(A_log[values], dt_bias.view(-1, self.dim)[values], lower_bound)
+            options["gate"] = plait.Gate(A_log[values], dt_bias.view(x.g.shape[2:])[values], lower_bound)
         q, k, v, g, beta = (t[:, : self._start] for t in tokens)
         start = reference.delta_prefill(q, k, v, g, beta, state[:1].clone(), **options)
         return self._parts(*_in_pieces(tokens, state, self.lengths, options)) | {"the start": start}
