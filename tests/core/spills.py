@@ -3,7 +3,7 @@
 # case: (on Triton 3.6, on later versions), each in the order in which a first call launches or compiles its kernels
 SPILLS = {
     "gdn, split": ([0, 16, 0, 0, 16, 16, 0, 0], [0, 16, 0, 0, 16, 16, 0, 0]),
-    "gdn, fp16, states": ([0, 20, 20, 20, 0, 20], [0, 96, 96, 96, 0, 96]),
+    "gdn, fp16, states": ([0, 24, 24, 24, 0, 24], [0, 16, 16, 16, 0, 16]),
     "bounded kda, split": ([0, 0, 0, 0, 0, 4, 0, 0], [0, 0, 0, 0, 0, 8, 0, 0]),
     "unbounded kda": ([0, 0, 0, 8, 0, 0], [0, 0, 0, 36, 0, 0]),
     "bounded kda, fp16, states": ([0, 0, 0, 20, 0, 20], [0, 0, 0, 24, 0, 24]),

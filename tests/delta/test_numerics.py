@@ -131,6 +131,25 @@ def test_q_and_k_of_any_length_are_normalised(rule, size):
         check(op, case)
 
 
+@pytest.mark.parametrize("values", [1e-3, 1e3])
+@pytest.mark.parametrize("rule", FINAL)
+def test_fp16_keys_of_any_length_keep_updates_in_range(rule, values):
+    case = prefill_case(rule, [130], dtype=torch.float16)
+    sizes = torch.tensor([0, 1e-6, 1e-4, 1e-2, 1, 1e2, 1e4]).to(case["k"]).repeat(19)[:130, None, None]
+    case["q"] *= sizes.flip(0)
+    case["k"] *= sizes
+    check(plait.delta_prefill, case | {"v": values * case["v"], "state": values * case["state"]})
+
+
+@pytest.mark.parametrize("rule", FINAL)
+def test_unnormalised_fp16_keys_down_to_zero(rule):
+    case = prefill_case(rule, [130], dtype=torch.float16)
+    sizes = torch.tensor([0, 1e-7, 1e-6, 1e-3, 0.08]).to(case["k"]).repeat(26)[:, None, None]
+    case["k"] *= sizes
+    case["q"][::3] = 0
+    check(plait.delta_prefill, case | {"normalize_qk": False})
+
+
 @pytest.mark.no_gluon
 @pytest.mark.parametrize("rule", FINAL)
 def test_replay_of_records_with_strong_decay(rule):

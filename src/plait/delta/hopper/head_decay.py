@@ -7,22 +7,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from plait.core.hopper.primitives import accumulator, for_columns, for_rows, relabel, sync_warps
+from plait.core.hopper.primitives import accumulator, for_columns, for_rows, sync_warps
 from plait.delta.hopper.lengths import are_keys, measure, start_products
 from plait.delta.hopper.loads import Source, finish_loading
 from plait.delta.hopper.solve import note_products, workspace_in
-from plait.delta.hopper.stages import C, D, Stage, publish, stage_of, step_on
+from plait.delta.hopper.stages import C, Stage, publish, stage_of, step_on
 
 _SMALL = gl.constexpr(accumulator(C.value))
+_KEYS = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [0, 1]))  # a thread has part of one key
+_EXPONENT, _ONE = gl.constexpr(0x7F800000), gl.constexpr(0x3F800000)  # as bits of fp32
 
 
 @gluon.jit
-def _bring_near_unit_length(stage: Stage, units: gl.tensor) -> None:
-    """Scales fp16 readers by powers of two, lest their updates leave its range. The stage keeps the rest of `units`."""
-    powers = (units.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True)
-    rows = stage.readers.load(accumulator(D)).to(gl.float32) * relabel(powers, accumulator(D))
-    stage.readers.store(rows.to(gl.float16))
-    stage.units.store((units / powers).reshape([2 * C]))
+def _bring_keys_near_unit_length(stage: Stage) -> None:
+    """Scales fp16 keys by powers of two, lest their updates leave its range. The stage keeps the rest of `units`."""
+    keys, key_units = stage.readers.slice(0, C), stage.units.slice(0, C)
+    units = for_rows(key_units, _KEYS)
+    exponents = gl.minimum(units, 2.0**15).to(gl.int32, bitcast=True) & _EXPONENT
+    keys.store(keys.load(_KEYS) * exponents.to(gl.float32, bitcast=True).to(gl.float16))
+    key_units.store((units * (2 * _ONE - exponents).to(gl.float32, bitcast=True)).reshape([C]))
     publish()
 
 
@@ -40,7 +43,7 @@ def decay_products(ring: Stage, source: Source, NORMALIZE: gl.constexpr) -> None
         products = products * falls * (gl.where(is_key, -beta * lengths * lengths, 1.0) * units)
         note_products(products * for_columns(stage.units.slice(0, C), _SMALL), workspace_in(stage))
         if stage.readers.dtype == gl.float16:
-            _bring_near_unit_length(stage, units)
+            _bring_keys_near_unit_length(stage)
         else:
             sync_warps()
         mbarrier.arrive(stage.decayed)
