@@ -70,8 +70,7 @@ def test_prefill_is_held_to_the_reference_and_not_only_to_the_torch_backend(monk
 
 
 @pytest.mark.parametrize(
-    ("rule", "gate"),
-    [("gdn", "bounded"), ("gdn", "raw"), ("kda", "bounded"), ("kda", "unbounded"), ("kda", "unbounded strong")],
+    ("rule", "gate"), [("gdn", "bounded"), ("kda", "bounded"), ("kda", "unbounded"), ("kda", "unbounded strong")]
 )
 def test_expected_values_joined_from_pieces_match_the_reference(monkeypatch, rule, gate):
     monkeypatch.setattr("plait.bench.families.prefill.PIECE_TOKENS", 70)
@@ -83,13 +82,14 @@ def test_expected_values_joined_from_pieces_match_the_reference(monkeypatch, rul
         assert (expected[part] - right).norm() < 1e-5 * right.norm(), part
 
 
-def test_raw_gdn_gates_stand_for_the_final_ones_and_only_plait_gets_them():
-    final, raw = (PrefillCase("gdn", 1, 3, (40,), dim=32, gate=gate) for gate in ("bounded", "raw"))
-    inputs = final.inputs(DEVICE), raw.inputs(DEVICE)
-    want, got = (reference.delta_prefill(*x[:6], cu_seqlens=x.cu_seqlens, **x.options()) for x in inputs)
-    assert inputs[1].g.max() > 0
-    assert (got - want).norm() < 1e-2 * want.norm()
-    assert [raw.has("plait"), raw.has("sglang"), final.has("sglang")] == [True, False, True]
+def test_the_final_gates_of_gdns_peers_stand_for_plaits_raw_ones():
+    raw, final = (PrefillCase("gdn", 1, 3, (40,), dim=32).inputs(DEVICE) for _ in range(2))
+    final = final.with_final_gates()
+    assert raw.g.max() > 0 > final.g.max()
+    assert final.gate is None
+    for x in (raw, final):
+        reference.delta_prefill(*x[:6], cu_seqlens=x.cu_seqlens, **x.options())
+    assert (final.state - raw.state).norm() < 1e-5 * raw.state.norm()
 
 
 def test_the_unbounded_gate_has_the_inputs_of_the_bounded_one():
@@ -133,7 +133,7 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "floors"),
     [
-        ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867, 54, 54, 54, 55, 108, 54, 4]),
+        ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867, 54]),
         ("kda-prefill", [79, 84, 86, 238, 59, 6, 329, 141, 157, 1252, *[79, 86, 238, 59] * 2, 59]),
         ("decode", [1.5, 7.8, 62.6, 250, 31.3, 125] * 2),
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
@@ -151,7 +151,7 @@ def test_replay_moves_81_kib_for_each_fp32_head():
 
 def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [17, 19, 12, 6, 9, 12, 2]
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 12, 6, 9, 12, 2]
     assert set(BASELINES.values()) <= set(CASES)
 
 

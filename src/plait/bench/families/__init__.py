@@ -18,13 +18,6 @@ _RAGGED = {
     "ragged 8192+63x1": (8192, *(1,) * 63),
 }
 _LONG, _LONGEST = (16384,), (131072,)
-_GDN = [
-    *(PrefillCase("gdn", 16, 32, lengths) for lengths in _BATCHES_OF_8192),
-    PrefillCase("gdn", 16, 64, (8192,)),
-    PrefillCase("gdn", 2, 8, (32768,)),
-    PrefillCase("gdn", 16, 32, (512,)),
-]
-_RAW = [replace(case, gate="raw") for case in _GDN]
 _UNBOUNDED = [
     PrefillCase("kda", heads, heads, lengths, gate=gate)
     for gate in ("unbounded", "unbounded strong")
@@ -34,7 +27,10 @@ _NO_DECAY = [PrefillCase("gdn", 2, 8, (32768,), gate="no decay"), PrefillCase("k
 _POOLS = [(batch, torch.float32) for batch in (1, 8, 64, 256)] + [(batch, torch.bfloat16) for batch in (64, 256)]
 
 CASES: tuple[Case, ...] = (
-    *_GDN,
+    *(PrefillCase("gdn", 16, 32, lengths) for lengths in _BATCHES_OF_8192),
+    PrefillCase("gdn", 16, 64, (8192,)),
+    PrefillCase("gdn", 2, 8, (32768,)),
+    PrefillCase("gdn", 16, 32, (512,)),
     *(PrefillCase("gdn", 16, 32, lengths, label=label) for label, lengths in _RAGGED.items()),
     *(PrefillCase("gdn", 16, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *(PrefillCase("kda", 32, 32, lengths) for lengths in _BATCHES_OF_8192),
@@ -45,7 +41,6 @@ CASES: tuple[Case, ...] = (
     *(PrefillCase("kda", 32, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *_UNBOUNDED,
     *_NO_DECAY,
-    *_RAW,
     *(DecodeCase("gdn", 16, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype) for batch, dtype in _POOLS),
     *(DecodeCase("kda", 32, 32, batch, dtype, ring=16) for batch, dtype in _POOLS),
@@ -64,7 +59,7 @@ FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 # Cases whose time per token should stay near that of an easier one.
 BASELINES = {
     case: replace(case, lengths=_LONG) for case in CASES if isinstance(case, PrefillCase) and case.lengths == _LONGEST
-} | {case: replace(case, gate="bounded") for case in _UNBOUNDED + _NO_DECAY + _RAW}
+} | {case: replace(case, gate="bounded") for case in _UNBOUNDED + _NO_DECAY}
 
 
 def cases(family: str) -> list[Case]:

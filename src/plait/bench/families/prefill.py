@@ -1,4 +1,4 @@
-"""Delta-rule prefill of packed sequences, with an fp32 state in and out, and q and k normalised by the kernel."""
+"""Delta-rule prefill of packed sequences, with an fp32 state in and out, from raw q, k and gates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from torch.nn.functional import pad, softplus
 
 import plait
 from plait.bench.families.base import Case, Random, Sample, Step, spread
-from plait.bench.peers import PLAIT
 from plait.reference import delta as reference
 
 LOWER_BOUND = -5.0
@@ -37,6 +36,11 @@ class PrefillInputs(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         return {"gate": self.gate, "beta_gate": "sigmoid" if self.gate else None}
+
+    def with_final_gates(self) -> "PrefillInputs":
+        """For GDN's peers. Their gates are computed here, outside their time."""
+        A_log, dt_bias, _ = self.options()["gate"]
+        return self._replace(g=-A_log.exp() * softplus(self.g + dt_bias), beta=self.beta.float().sigmoid(), gate=None)
 
 
 def _in_pieces(
@@ -76,8 +80,7 @@ class PrefillCase(Case[PrefillInputs]):
     value_heads: int
     lengths: tuple[int, ...]
     dim: int = 128
-    # The unbounded ones are KDA's. Its gates are always raw, and GDN's only if this says so.
-    gate: Literal["bounded", "unbounded", "unbounded strong", "no decay", "raw"] = "bounded"
+    gate: Literal["bounded", "unbounded", "unbounded strong", "no decay"] = "bounded"  # the unbounded ones are KDA's
     label: str = "mixed"  # stands for unequal lengths in the name
 
     @property
@@ -92,7 +95,7 @@ class PrefillCase(Case[PrefillInputs]):
 
     @property
     def has_lower_bound(self) -> bool:
-        return not self.gate.startswith("unbounded")
+        return self.rule == "kda" and not self.gate.startswith("unbounded")
 
     @property
     def nbytes(self) -> int:
@@ -108,22 +111,15 @@ class PrefillCase(Case[PrefillInputs]):
     def qkv_bytes(self) -> int:
         return sum(self.lengths) * (2 * self.key_heads + self.value_heads) * self.dim * 2
 
-    def has(self, contender: str) -> bool:
-        return super().has(contender) and (contender == PLAIT or self.gate != "raw")  # GDN's peers get final gates
-
     def inputs(self, device: str) -> PrefillInputs:
         random, tokens, heads, dim = Random(device), sum(self.lengths), self.value_heads, self.dim
         q, k, v = (random.normal(1, tokens, count, dim) for count in (self.key_heads, self.key_heads, heads))
         state = random.normal(len(self.lengths), heads, dim, dim, dtype=torch.float32)
         if self.rule == "gdn":
-            rates = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads]
-            raw = random.normal(1, tokens, heads, dtype=torch.float32)
-            g, beta, gate = -rates * softplus(raw), random.uniform(1, tokens, heads), None
-            if self.gate == "raw":
-                g, beta = raw.to(v.dtype), beta.logit(1e-6).to(v.dtype)
-                gate = plait.Gate(rates.log(), torch.zeros_like(rates))
-            elif self.gate == "no decay":
-                g, beta = 0 * g, beta / 10  # writing erases too, so a state lasts only if beta is small
+            g, beta = random.normal(1, tokens, heads), random.uniform(1, tokens, heads)
+            beta = (beta / 10 if self.gate == "no decay" else beta).logit(1e-6).to(v.dtype)
+            A_log = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads].log()
+            dt_bias = torch.zeros_like(A_log)
         else:
             g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
             A_log, dt_bias = random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3
@@ -132,8 +128,10 @@ class PrefillCase(Case[PrefillInputs]):
                 dt_bias.view(heads, dim)[:, STRONG_CHANNELS] = STRONG_DECAY / A_log.exp()[:, None]
                 g[..., STRONG_CHANNELS].abs_().neg_()
             elif self.gate == "no decay":
-                dt_bias, beta = dt_bias - 30, beta - 3
-            gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.has_lower_bound else None)
+                beta -= 3
+        if self.gate == "no decay":  # writing erases too, so a state lasts only because beta is small as well
+            dt_bias -= 30
+        gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.has_lower_bound else None)
         cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
         slots = torch.arange(len(self.lengths), dtype=torch.int32, device=device)
         return PrefillInputs(q, k, v, g, beta, state, cu_seqlens, slots, gate)
@@ -150,9 +148,8 @@ class PrefillCase(Case[PrefillInputs]):
         keys, values = self._sampled_heads()
         tokens = [t[:, :, keys].float() for t in (x.q, x.k)] + [t[:, :, values].float() for t in (x.v, x.g, x.beta)]
         state, options = x.state[:, values], x.options()
-        if x.gate:
-            A_log, dt_bias, lower_bound = options["gate"]
-            options["gate"] = plait.Gate(A_log[values], dt_bias.view(x.g.shape[2:])[values], lower_bound)
+        A_log, dt_bias, lower_bound = options["gate"]
+        options["gate"] = plait.Gate(A_log[values], dt_bias.view(x.g.shape[2:])[values], lower_bound)
         q, k, v, g, beta = (t[:, : self._start] for t in tokens)
         start = reference.delta_prefill(q, k, v, g, beta, state[:1].clone(), **options)
         return self._parts(*_in_pieces(tokens, state, self.lengths, options)) | {"the start": start}
