@@ -83,8 +83,8 @@ def test_expected_values_joined_from_pieces_match_the_reference(monkeypatch, rul
 
 
 def test_the_final_gates_of_gdns_peers_stand_for_plaits_raw_ones():
-    raw, final = (PrefillCase("gdn", 1, 3, (40,), dim=32).inputs(DEVICE) for _ in range(2))
-    final = final.with_final_gates()
+    case = PrefillCase("gdn", 1, 3, (40,), dim=32)
+    raw, final = case.inputs(DEVICE), case.peer_inputs(case.inputs(DEVICE))
     assert raw.g.max() > 0 > final.g.max()
     assert final.gate is None
     for x in (raw, final):

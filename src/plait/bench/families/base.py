@@ -99,11 +99,15 @@ class Case(ABC, Generic[Inputs]):
         """Whether the contender has a kernel for this case."""
         return contender == PLAIT or self.family in PEERS[contender].adapters
 
+    def peer_inputs(self, x: Inputs) -> Inputs:
+        """`x` in the form that peers take. Converting it is no part of their time."""
+        return x
+
     def build(self, contender: str = PLAIT, device: str = "cuda") -> "Work":
         x = self.inputs(device)
         if contender == PLAIT:
             return Work(self, device, x, self.plait_step(x), PLAIT_TOLERANCE)
-        return Work(self, device, x, PEERS[contender].adapter(self.family)(self, x), PEER_TOLERANCE)
+        return Work(self, device, x, PEERS[contender].adapter(self.family)(self, self.peer_inputs(x)), PEER_TOLERANCE)
 
 
 @functools.cache

@@ -37,11 +37,6 @@ class PrefillInputs(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"gate": self.gate, "beta_gate": "sigmoid" if self.gate else None}
 
-    def with_final_gates(self) -> "PrefillInputs":
-        """For GDN's peers. Their gates are computed here, outside their time."""
-        A_log, dt_bias, _ = self.options()["gate"]
-        return self._replace(g=-A_log.exp() * softplus(self.g + dt_bias), beta=self.beta.float().sigmoid(), gate=None)
-
 
 def _in_pieces(
     tokens: Sequence[Tensor], state: Tensor, lengths: Sequence[int], options: dict[str, Any]
@@ -117,9 +112,11 @@ class PrefillCase(Case[PrefillInputs]):
         state = random.normal(len(self.lengths), heads, dim, dim, dtype=torch.float32)
         if self.rule == "gdn":
             g, beta = random.normal(1, tokens, heads), random.uniform(1, tokens, heads)
-            beta = (beta / 10 if self.gate == "no decay" else beta).logit(1e-6).to(v.dtype)
             A_log = torch.tensor(GDN_DECAY_RATES, device=device).repeat(heads)[:heads].log()
             dt_bias = torch.zeros_like(A_log)
+            if self.gate == "no decay":
+                dt_bias, beta = dt_bias - 30, beta / 10  # writing erases too, so a state lasts only if beta is small
+            beta = beta.logit(1e-6).to(v.dtype)
         else:
             g, beta = random.normal(1, tokens, heads, dim), random.normal(1, tokens, heads)
             A_log, dt_bias = random.uniform(heads), random.normal(heads * dim, dtype=torch.float32) - 3
@@ -128,13 +125,18 @@ class PrefillCase(Case[PrefillInputs]):
                 dt_bias.view(heads, dim)[:, STRONG_CHANNELS] = STRONG_DECAY / A_log.exp()[:, None]
                 g[..., STRONG_CHANNELS].abs_().neg_()
             elif self.gate == "no decay":
-                beta -= 3
-        if self.gate == "no decay":  # writing erases too, so a state lasts only because beta is small as well
-            dt_bias -= 30
+                dt_bias, beta = dt_bias - 30, beta - 3
         gate = plait.Gate(A_log, dt_bias, LOWER_BOUND if self.has_lower_bound else None)
         cu_seqlens = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
         slots = torch.arange(len(self.lengths), dtype=torch.int32, device=device)
         return PrefillInputs(q, k, v, g, beta, state, cu_seqlens, slots, gate)
+
+    def peer_inputs(self, x: PrefillInputs) -> PrefillInputs:
+        """GDN's peers take final gates."""
+        if self.rule == "kda":
+            return x
+        A_log, dt_bias, _ = x.options()["gate"]
+        return x._replace(g=-A_log.exp() * softplus(x.g + dt_bias), beta=x.beta.float().sigmoid(), gate=None)
 
     def plait_step(self, x: PrefillInputs) -> Step:
         return lambda layer: (

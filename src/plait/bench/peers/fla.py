@@ -27,7 +27,6 @@ def prefill_keywords(x: PrefillInputs) -> dict[str, Any]:
 
 def gdn_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
     chunked = _ops("gated_delta_rule").chunk_gated_delta_rule
-    x = x.with_final_gates()
     return lambda layer: chunked(*x[:5], output_final_state=True, state_v_first=True, **prefill_keywords(x))
 
 

@@ -25,7 +25,6 @@ def _helion(module: str) -> ModuleType:
 
 def gdn_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
     chunked = load(f"{KERNELS}.fla.chunk").chunk_gated_delta_rule
-    x = x.with_final_gates()
     return lambda layer: (chunked(*x[:5], initial_state_indices=x.slots, **prefill_keywords(x))[0], x.state)
 
 
