@@ -5,15 +5,20 @@ from plait.core.errors import BackendError, FallbackWarning, InputError
 from plait.delta.conv import causal_conv
 from plait.delta.norm import gated_norm
 from plait.delta.ops import delta_decode, delta_prefill
-from plait.delta.options import Gate, ReplayRing, Snapshot
+from plait.delta.options import Conv, Drafts, Gate, Norm, ReplayRing, Snapshot
+from plait.delta.replay import replay_advance, replay_flush, replay_reset
+from plait.delta.speculation import delta_commit, delta_verify
 from plait.residual.ops import attn_residual
 from plait.softmax.ops import append_kv, attention, merge_attention, paged_attention
 
 __all__ = [
     "BackendError",
+    "Conv",
+    "Drafts",
     "FallbackWarning",
     "Gate",
     "InputError",
+    "Norm",
     "ReplayRing",
     "Snapshot",
     "append_kv",
@@ -21,10 +26,15 @@ __all__ = [
     "attn_residual",
     "batch_invariant",
     "causal_conv",
+    "delta_commit",
     "delta_decode",
     "delta_prefill",
+    "delta_verify",
     "gated_norm",
     "merge_attention",
     "paged_attention",
+    "replay_advance",
+    "replay_flush",
+    "replay_reset",
     "use_backend",
 ]

@@ -119,7 +119,7 @@ def with_ring(case, records, cursors, flush=None):
             k[slot, :, :cursor] = randn(key_heads, cursor, key_dim) * key_dim**-0.5
             g[slot, :, :cursor] = -0.2 * uniform(value_heads, cursor, *channels)
     flush = ints([0] * len(cursors) if flush is None else flush)
-    return case | {"ring": plait.ReplayRing(d, k, g, ints(cursors), flush)}
+    return case | {"ring": plait.ReplayRing(d, k, g, ints(cursors), flush, per_request=True)}
 
 
 def map_tensors(function, value):

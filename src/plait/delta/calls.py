@@ -3,11 +3,12 @@
 Tensors have any strides. A packed activation has a batch of 1 and its `cu_seqlens`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 SNAPSHOT_TOKENS = 64  # the spacing of the states that a prefill can give out, whatever chunks a backend works in
+MAX_DRAFTS = 16
 
 
 def chunk_count(tokens: int) -> int:
@@ -59,6 +60,17 @@ class DecodeCall(NamedTuple):
     ring_g: Tensor | None
     ring_cursor: Tensor | None
     ring_flush: Tensor | None
+    ring_per_request: bool
+    conv_state: Tensor | None  # [slots, channels, history]
+    conv_weight_q: Tensor | None  # [key_heads * key_dim, width]
+    conv_weight_k: Tensor | None
+    conv_weight_v: Tensor | None
+    conv_bias: Tensor | None  # [channels]
+    conv_silu: bool
+    norm_z: Tensor | None  # like v
+    norm_weight: Tensor | None
+    norm_eps: float
+    norm_silu: bool  # or else a sigmoid
     A_log: Tensor | None
     dt_bias: Tensor | None
     raw_gate: bool
@@ -66,6 +78,95 @@ class DecodeCall(NamedTuple):
     sigmoid_scale: float | None
     scale: float
     normalize_qk: bool
+    pad_slot: int
+
+
+class CommitCall(NamedTuple):
+    """Without drafts it only flushes. With snapshots it has no `last`, and writes every draft's result to them."""
+
+    state: Tensor
+    slots: Tensor | None
+    last: Tensor | None  # [requests]
+    drafts_d: Tensor | None
+    drafts_k: Tensor | None
+    drafts_g: Tensor | None
+    drafts_paths: Tensor | None
+    drafts_x: Tensor | None
+    ring_d: Tensor | None
+    ring_k: Tensor | None
+    ring_g: Tensor | None
+    ring_cursor: Tensor | None
+    ring_flush: Tensor | None
+    ring_per_request: bool
+    conv_state: Tensor | None
+    snapshots: Tensor | None
+    conv_snapshots: Tensor | None
+    requests: int
+    pad_slot: int
+
+
+class VerifyCall(NamedTuple):
+    q: Tensor  # q to `out` are as in PrefillCall, and the ring, convolution and norm as in DecodeCall
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    out: Tensor
+    state: Tensor
+    slots: Tensor | None
+    cu_seqlens: Tensor | None
+    parents: Tensor | None  # [requests, drafts]
+    drafts_d: Tensor
+    drafts_k: Tensor
+    drafts_g: Tensor
+    drafts_paths: Tensor
+    drafts_x: Tensor | None
+    snapshots: Tensor | None  # [requests, drafts, value_heads, value_dim, key_dim]
+    conv_snapshots: Tensor | None  # [requests, drafts, channels, history]
+    ring_d: Tensor | None
+    ring_k: Tensor | None
+    ring_g: Tensor | None
+    ring_cursor: Tensor | None
+    ring_per_request: bool
+    conv_state: Tensor | None
+    conv_weight_q: Tensor | None
+    conv_weight_k: Tensor | None
+    conv_weight_v: Tensor | None
+    conv_bias: Tensor | None
+    conv_silu: bool
+    norm_z: Tensor | None
+    norm_weight: Tensor | None
+    norm_eps: float
+    norm_silu: bool
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    raw_gate: bool
+    lower_bound: float | None
+    sigmoid_scale: float | None
+    scale: float
+    normalize_qk: bool
+    pad_slot: int
+
+    def snapshot_call(self) -> CommitCall:
+        """What fills the snapshots, once the drafts are written."""
+        shared: dict[str, Any] = {name: getattr(self, name, None) for name in CommitCall._fields}
+        conv_state = None if self.conv_snapshots is None else self.conv_state
+        return CommitCall(**shared)._replace(conv_state=conv_state, requests=len(self.drafts_paths))
+
+
+class CursorCall(NamedTuple):
+    """Moves cursors on by one step, or by the accepted drafts, or back to 0."""
+
+    ring_cursor: Tensor
+    ring_flush: Tensor | None
+    ring_per_request: bool
+    slots: Tensor | None
+    last: Tensor | None
+    drafts_paths: Tensor | None
+    reset: bool
+    records: int  # the ring's L
+    pool_size: int
+    requests: int
     pad_slot: int
 
 

@@ -3,11 +3,10 @@
 import math
 from numbers import Integral, Real
 
-import torch
 from torch import Tensor
 
 from plait.core.checks import FLAGS, INDICES, Dims
-from plait.delta.options import BetaGate, Gate, ReplayRing, Snapshot
+from plait.delta.options import BetaGate, Gate, Snapshot
 
 _SIGMOID_SCALES = {None: None, "sigmoid": 1.0, "double_sigmoid": 2.0}
 
@@ -32,7 +31,7 @@ def check_not_empty(dims: Dims, name: str, axes: str) -> None:
             dims.fail(f"{name} has {axis} = 0, but needs at least 1")
 
 
-def _check_type(dims: Dims, name: str, value: object, kind: type, fields: str) -> None:
+def check_type(dims: Dims, name: str, value: object, kind: type, fields: str) -> None:
     if not isinstance(value, kind):
         dims.fail(
             f"{name} must be a plait.{kind.__name__}, got {type(value).__name__}",
@@ -102,7 +101,7 @@ def check_gate(dims: Dims, gate: Gate | None, per_channel: bool) -> Gate:
     """Returns the gate with dt_bias shaped like one token of g, or one of Nones if there is no gate."""
     if gate is None:
         return Gate(None)
-    _check_type(dims, "gate", gate, Gate, "A_log, dt_bias, lower_bound")
+    check_type(dims, "gate", gate, Gate, "A_log, dt_bias, lower_bound")
     A_log, dt_bias, lower_bound = gate
     dims.optional("gate.A_log", A_log, "value_heads", fix="pass A_log.flatten() if it has axes of size 1")
     if dt_bias is not None:
@@ -134,18 +133,29 @@ def check_scale(dims: Dims, scale: float | None) -> float:
 
 
 def check_snapshot(dims: Dims, snapshot: Snapshot) -> None:
-    _check_type(dims, "snapshot", snapshot, Snapshot, "states, chunk")
+    check_type(dims, "snapshot", snapshot, Snapshot, "states, chunk")
     check_states(dims, "snapshot.states", snapshot.states, "requests")
     dims.check("snapshot.chunk", snapshot.chunk, "requests", INDICES)
 
 
-def check_ring(dims: Dims, ring: ReplayRing, per_channel: bool) -> None:
-    _check_type(dims, "ring", ring, ReplayRing, "d, k, g, cursor")
-    dims.check("ring.d", ring.d, "slots value_heads L value_dim")
-    check_not_empty(dims, "ring.d", "L")
-    dims.check("ring.k", ring.k, "slots key_heads L key_dim")
-    g_axes = "slots value_heads L key_dim" if per_channel else "slots value_heads L"
-    dims.check("ring.g", ring.g, g_axes, (torch.float32,), "it ends in key_dim exactly when g does")
-    fix = "it has an entry for each request, not each slot"
-    dims.check("ring.cursor", ring.cursor, "requests", INDICES, fix)
-    dims.optional("ring.flush", ring.flush, "requests", FLAGS, fix)
+def check_norm_options(dims: Dims, prefix: str, eps: float, activation: str) -> tuple[float, bool]:
+    """(eps, whether the activation is SiLU)"""
+    check_choice(dims, f"{prefix}activation", activation, ("silu", "sigmoid"))
+    eps = check_number(dims, f"{prefix}eps", eps)
+    if eps < 0:
+        dims.fail(f"{prefix}eps is {eps}, but must not be negative", "pass the model's own, such as 1e-6")
+    return eps, activation == "silu"
+
+
+def check_conv_state(dims: Dims, name: str, state: Tensor) -> None:
+    dims.check(
+        name, state, "slots channels history", fix=f"pass {name}.transpose(-1, -2) if it is [slots, history, channels]"
+    )
+
+
+def check_history(dims: Dims, name: str) -> None:
+    if dims["history"] < dims["width"] - 1:
+        dims.fail(
+            f"{name} holds {dims['history']} inputs, but a width of {dims['width']} needs {dims['width'] - 1}",
+            "make its last axis at least width - 1 long",
+        )

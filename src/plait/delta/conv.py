@@ -55,13 +55,8 @@ def causal_conv(
     checks.check_not_empty(dims, "weight", "width")
     dims.optional("bias", bias, "channels")
     if state is not None:
-        fix = "pass state.transpose(-1, -2) if it is [slots, history, channels]"
-        dims.check("state", state, "slots channels history", fix=fix)
-        if dims["history"] < dims["width"] - 1:
-            dims.fail(
-                f"state holds {dims['history']} inputs, but a width of {dims['width']} needs {dims['width'] - 1}",
-                "make its last axis at least width - 1 long",
-            )
+        checks.check_conv_state(dims, "state", state)
+        checks.check_history(dims, "state")
     pad_slot = checks.check_slots(dims, state, slots, has_state, pad_slot)
     checks.check_choice(dims, "activation", activation, ("silu", None))
 

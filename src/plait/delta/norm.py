@@ -44,12 +44,9 @@ def gated_norm(
     dims.check("z", z, _AXES[rank], fix="pass z.view(x.shape)")
     dims.check("weight", weight, "dim", fix="the norm is per head, so x must end in [heads, dim]")
     dims.optional("out", out, _AXES[rank], (x.dtype,))
-    checks.check_choice(dims, "activation", activation, ("silu", "sigmoid"))
-    eps = checks.check_number(dims, "eps", eps)
-    if eps < 0:
-        dims.fail(f"eps is {eps}, but must not be negative", "pass the model's own, such as 1e-6")
+    eps, silu = checks.check_norm_options(dims, "", eps, activation)
 
     result = x.new_empty(x.shape) if out is None else out
     x, z, out = [tensor[(None,) * (4 - rank)] for tensor in (x, z, result)]
-    _NORM(NormCall(x, z, weight, out, eps, activation == "silu"))
+    _NORM(NormCall(x, z, weight, out, eps, silu))
     return result

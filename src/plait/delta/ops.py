@@ -4,10 +4,10 @@ from torch import Tensor
 
 from plait.core.checks import Dims
 from plait.core.op import Op
-from plait.delta import checks, samples, values
+from plait.delta import checks, fields, samples, values
 from plait.delta.calls import DecodeCall, PrefillCall, chunk_count
 from plait.delta.eager import decode, prefill
-from plait.delta.options import BetaGate, Gate, ReplayRing, Snapshot
+from plait.delta.options import BetaGate, Conv, Gate, Norm, ReplayRing, Snapshot
 
 _PREFILL = Op(
     "delta_prefill",
@@ -23,7 +23,7 @@ _PREFILL = Op(
 _DECODE = Op(
     "delta_decode",
     DecodeCall,
-    writes=("out", "state", "ring_d", "ring_k", "ring_g"),
+    writes=("out", "state", "ring_d", "ring_k", "ring_g", "conv_state"),
     in_place=(("out", "v"),),
     check_values=values.check_decode,
     eager=decode.launch,
@@ -79,7 +79,7 @@ def delta_prefill(
     if state is not None:
         checks.check_states(dims, "state", state, "slots")
     pad_slot = checks.check_slots(dims, state, slots, has_state, pad_slot)
-    A_log, dt_bias, lower_bound = checks.check_gate(dims, gate, per_channel)
+    gates = fields.gate_fields(dims, gate, beta_gate, per_channel)
     if chunk_states is not None:
         checks.check_states(dims, "chunk_states", chunk_states, "rows")
         if cu_seqlens is None:
@@ -104,11 +104,7 @@ def delta_prefill(
             chunk_states=chunk_states,
             snapshot_states=None if snapshot is None else snapshot.states,
             snapshot_chunk=None if snapshot is None else snapshot.chunk,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            raw_gate=gate is not None,
-            lower_bound=lower_bound,
-            sigmoid_scale=checks.check_beta_gate(dims, beta_gate),
+            **gates,
             scale=checks.check_scale(dims, scale),
             normalize_qk=bool(normalize_qk),
             pad_slot=pad_slot,
@@ -134,6 +130,8 @@ def delta_decode(
     scale: float | None = None,
     pad_slot: int = -1,
     ring: ReplayRing | None = None,
+    conv: Conv | None = None,
+    norm: Norm | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """One token of the gated delta rule for each request. Updates `state`, or `ring`, and returns `out`.
@@ -141,15 +139,15 @@ def delta_decode(
     q and k are [requests, key_heads, key_dim], v and `out` [requests, value_heads, value_dim], beta
     [requests, value_heads]. g, the natural log of the decay unless there is a `gate`, is [requests, value_heads] for
     GDN and [requests, value_heads, key_dim] for KDA. The rest is as in `delta_prefill`; padding outputs zeros.
+
+    With `conv` and `norm` the one launch is the layer's whole step, in fp32 between its stages, and it updates
+    `conv.state` too.
     """
     dims = Dims("delta_decode")
     q_fix = "drop a token axis of size 1, or call delta_prefill for more tokens"
     per_channel = checks.check_tokens(dims, "requests", q, k, v, g, beta, out, q_fix)
     checks.check_states(dims, "state", state, "slots")
     pad_slot = checks.check_slots(dims, state, slots, None, pad_slot)
-    A_log, dt_bias, lower_bound = checks.check_gate(dims, gate, per_channel)
-    if ring is not None:
-        checks.check_ring(dims, ring, per_channel)
 
     out = v.new_empty(v.shape) if out is None else out
     _DECODE(
@@ -162,16 +160,10 @@ def delta_decode(
             out=out,
             state=state,
             slots=slots,
-            ring_d=None if ring is None else ring.d,
-            ring_k=None if ring is None else ring.k,
-            ring_g=None if ring is None else ring.g,
-            ring_cursor=None if ring is None else ring.cursor,
-            ring_flush=None if ring is None else ring.flush,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            raw_gate=gate is not None,
-            lower_bound=lower_bound,
-            sigmoid_scale=checks.check_beta_gate(dims, beta_gate),
+            **fields.gate_fields(dims, gate, beta_gate, per_channel),
+            **fields.ring_fields(dims, ring, per_channel),
+            **fields.conv_fields(dims, conv),
+            **fields.norm_fields(dims, norm, "requests"),
             scale=checks.check_scale(dims, scale),
             normalize_qk=bool(normalize_qk),
             pad_slot=pad_slot,

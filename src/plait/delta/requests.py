@@ -5,7 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from plait.core.ragged import Span, read_spans
-from plait.delta.calls import ConvCall, DecodeCall, PrefillCall, chunk_count
+from plait.delta.calls import CommitCall, ConvCall, CursorCall, DecodeCall, PrefillCall, VerifyCall, chunk_count
+
+RingCall = DecodeCall | VerifyCall | CommitCall | CursorCall
 
 
 class Request(NamedTuple):
@@ -25,14 +27,14 @@ class Request(NamedTuple):
 
 
 def _read(
-    spans: list[Span], call: PrefillCall | DecodeCall | ConvCall, has_state: Tensor | None, skip_padding: bool = True
+    spans: list[Span], call: PrefillCall | ConvCall | RingCall, has_state: Tensor | None, skip_padding: bool = True
 ) -> list[Request]:
     slots = range(len(spans)) if call.slots is None else call.slots.tolist()
     flags = [True] * len(spans) if has_state is None else has_state.tolist()
-    requests = []
+    has_pool, requests = isinstance(call, CursorCall) or call.state is not None, []
     for number, ((row, start, end), slot, flag) in enumerate(zip(spans, slots, flags, strict=True)):
         padding = slot < 0 or slot == call.pad_slot
-        pooled = call.state is not None and not padding
+        pooled = has_pool and not padding
         resumes, skipped = pooled and bool(flag), padding and skip_padding
         requests.append(Request(number, row, start, end - start, slot if pooled else None, resumes, skipped))
     return requests
@@ -45,6 +47,20 @@ def prefill_requests(call: PrefillCall) -> list[Request]:
 
 def decode_requests(call: DecodeCall) -> list[Request]:
     return _read([Span(row, 0, 1) for row in range(len(call.q))], call, None)
+
+
+def verify_requests(call: VerifyCall) -> list[Request]:
+    return _read(read_spans("delta_verify", "cu_seqlens", call.cu_seqlens, call.q), call, None)
+
+
+def slot_requests(call: CommitCall | CursorCall) -> list[Request]:
+    """Those of a call that has no tokens."""
+    return _read([Span(row, 0, 0) for row in range(call.requests)], call, None)
+
+
+def cursor_place(call: RingCall, request: Request) -> int:
+    """The request's index in `ring_cursor`. It must not be padding."""
+    return request.number if call.ring_per_request or request.slot is None else request.slot
 
 
 def conv_requests(call: ConvCall) -> list[Request]:

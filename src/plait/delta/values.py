@@ -1,22 +1,44 @@
 """The checks of the delta-rule ops that read boundaries, slots and cursors back to the host."""
 
+from collections.abc import Sized
+
 from torch import Tensor
 
 from plait.core.checks import fail
-from plait.delta.calls import SNAPSHOT_TOKENS, ConvCall, DecodeCall, PrefillCall
-from plait.delta.requests import Request, conv_requests, decode_requests, prefill_requests
+from plait.delta.calls import (
+    MAX_DRAFTS,
+    SNAPSHOT_TOKENS,
+    CommitCall,
+    ConvCall,
+    CursorCall,
+    DecodeCall,
+    PrefillCall,
+    VerifyCall,
+)
+from plait.delta.requests import (
+    Request,
+    RingCall,
+    conv_requests,
+    cursor_place,
+    decode_requests,
+    prefill_requests,
+    slot_requests,
+    verify_requests,
+)
 
 
-def _check_slots(function: str, requests: list[Request], state: Tensor | None, written: bool = True) -> None:
+def _check_slots(
+    function: str, requests: list[Request], pool: Sized | None, written: bool = True, name: str = "state"
+) -> None:
     owners: dict[int, int] = {}
     for request in requests:
         number, slot = request.number, request.slot
-        if state is None or slot is None:
+        if pool is None or slot is None:
             continue
-        if slot >= len(state):
+        if slot >= len(pool):
             fail(
                 function,
-                f"slots[{number}] is {slot}, but state has {len(state)} slots",
+                f"slots[{number}] is {slot}, but {name} has {len(pool)} slots",
                 "pass the whole pool, and mark padding with -1 or pad_slot",
             )
         if written and owners.setdefault(slot, number) != number:
@@ -54,19 +76,76 @@ def check_prefill(call: PrefillCall) -> None:
     _check_slots("delta_prefill", users, call.state, written=call.update_state)
 
 
-def check_decode(call: DecodeCall) -> None:
-    requests = decode_requests(call)
-    _check_slots("delta_decode", requests, call.state)
-    if call.ring_cursor is None or call.ring_d is None:
+def _check_cursors(function: str, call: RingCall, requests: list[Request], records: int) -> None:
+    if call.ring_cursor is None:
         return
-    records = call.ring_d.shape[2]
-    for request, cursor in zip(requests, call.ring_cursor.tolist(), strict=True):
-        if not request.skipped and not 0 <= cursor < records:
+    cursors = call.ring_cursor.tolist()
+    for place in [cursor_place(call, request) for request in requests if not request.skipped]:
+        if not 0 <= cursors[place] < records:
             fail(
-                "delta_decode",
-                f"ring.cursor[{request.number}] is {cursor}, but a ring of {records} needs 0 to {records - 1}",
-                f"a step at {records - 1} flushes, and the cursor then goes back to 0",
+                function,
+                f"ring.cursor[{place}] is {cursors[place]}, but a ring of {records} needs 0 to {records - 1}",
+                "move it with replay_advance, and call replay_reset when a slot gets a new owner",
             )
+
+
+def _check_pool(
+    function: str, call: DecodeCall | VerifyCall | CommitCall, requests: list[Request], written: bool = True
+) -> None:
+    _check_slots(function, requests, call.state, written)
+    if call.ring_d is not None:
+        _check_cursors(function, call, requests, call.ring_d.shape[2])
+
+
+def _check_last(function: str, call: CommitCall | CursorCall, requests: list[Request]) -> None:
+    if call.last is None or call.drafts_paths is None:
+        return
+    for request, last, paths in zip(requests, call.last.tolist(), call.drafts_paths.tolist(), strict=True):
+        if request.skipped or last == -1:
+            continue
+        fix = "it is the index of the last accepted draft within its request, not a count, and -1 accepts none"
+        if not 0 <= last < len(paths):
+            fail(function, f"last[{request.number}] is {last}, but must be from -1 to {len(paths) - 1}", fix)
+        if not paths[last]:
+            fail(function, f"last[{request.number}] is {last}, but delta_verify ran no such draft of that request", fix)
+
+
+def check_decode(call: DecodeCall) -> None:
+    _check_pool("delta_decode", call, decode_requests(call))
+
+
+def check_verify(call: VerifyCall) -> None:
+    requests = [request for request in verify_requests(call) if request.length and not request.skipped]
+    _check_pool("delta_verify", call, requests, written=False)
+    room, parents = call.drafts_paths.shape[1], None if call.parents is None else call.parents.tolist()
+    for request in requests:
+        if request.length > room:
+            fail(
+                "delta_verify",
+                f"request {request.number} has {request.length} drafts, but there is room for {room}",
+                f"give parents, snapshots and drafts an entry for each draft, and verify at most {MAX_DRAFTS}",
+            )
+        for draft, parent in enumerate([] if parents is None else parents[request.number][: request.length]):
+            if draft and not -1 <= parent < draft:
+                fail(
+                    "delta_verify",
+                    f"parents[{request.number}, {draft}] is {parent}, but must be from -1 to {draft - 1}",
+                    "count drafts within their request, put each after its parent, and give a root -1",
+                )
+
+
+def check_commit(call: CommitCall) -> None:
+    function, requests = "replay_flush" if call.drafts_paths is None else "delta_commit", slot_requests(call)
+    _check_pool(function, call, requests)
+    _check_last(function, call, requests)
+
+
+def check_cursors(call: CursorCall) -> None:
+    function, requests = "replay_reset" if call.reset else "replay_advance", slot_requests(call)
+    _check_slots(function, requests, range(call.pool_size), written=not call.reset, name="ring")
+    if not call.reset:
+        _check_cursors(function, call, requests, call.records)
+        _check_last(function, call, requests)
 
 
 def check_conv(call: ConvCall) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 import plait
 from plait.bench.families.base import LAYERS, Case, Random, Sample, Step, spread
 from plait.core.checks import dtype_name
-from plait.reference import delta as reference
+from plait.reference import decode as reference
 
 SPARE_SLOTS = 3
 STATES_IN_ALL_POOLS = 1024  # far more than L2 holds, so layers of a large batch can share pools

@@ -116,7 +116,7 @@ def helion_fused_recurrent_kda_replayssm_decode(
     function = "helion_fused_recurrent_kda_replayssm_decode"
     a, dt_bias = _flatten_kda_gate(function, a, dt_bias)
     packed = _Packed(mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices)
-    ring = ReplayRing(d_cache, k_cache, g_cache, write_pos, force_flush)
+    ring = ReplayRing(d_cache, k_cache, g_cache, write_pos, force_flush, per_request=True)
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=True, lower_bound=lower_bound, ring=ring)
 
 
@@ -156,7 +156,7 @@ def fused_recurrent_linear_replayssm_decode(
         _check_shape(function, "dt_bias", dt_bias, "[HV, K]", channels)
         a, dt_bias = _flatten_kda_gate(function, a, dt_bias)
     packed = _Packed(mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices)
-    ring = ReplayRing(d_cache, k_cache, g_cache, write_pos, force_flush)
+    ring = ReplayRing(d_cache, k_cache, g_cache, write_pos, force_flush, per_request=True)
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=is_kda, ring=ring)
 
 

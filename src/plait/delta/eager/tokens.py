@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from plait.delta.calls import DecodeCall, PrefillCall
+from plait.delta.calls import DecodeCall, PrefillCall, VerifyCall
 
 
 class Tokens(NamedTuple):
@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
     beta: Tensor
 
 
-def _log_decay(call: PrefillCall | DecodeCall, g: Tensor) -> Tensor:
+def _log_decay(call: PrefillCall | DecodeCall | VerifyCall, g: Tensor) -> Tensor:
     if not call.raw_gate:
         return g
     if call.dt_bias is not None:
@@ -30,9 +30,14 @@ def _log_decay(call: PrefillCall | DecodeCall, g: Tensor) -> Tensor:
     return call.lower_bound * torch.sigmoid(rate * g)
 
 
-def load_tokens(call: PrefillCall | DecodeCall, index: tuple[Tensor, ...]) -> Tokens:
+def load_tokens(call: PrefillCall, index: tuple[Tensor, ...]) -> Tokens:
     """Copies of the tokens at `index`, which covers the axes before the heads."""
-    q, k, v, g, beta = (x[index].float() for x in (call.q, call.k, call.v, call.g, call.beta))
+    return final_tokens(call, *(x[index] for x in (call.q, call.k, call.v, call.g, call.beta)))
+
+
+def final_tokens(call: PrefillCall | DecodeCall | VerifyCall, *inputs: Tensor) -> Tokens:
+    """`inputs` are some tokens' q, k, v, g and beta, after any convolution."""
+    q, k, v, g, beta = (x.float() for x in inputs)
     if call.normalize_qk:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[-2] // x.shape[-2], dim=-2) for x in (q * call.scale, k))
