@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from plait.core.portable.launch import INTERPRETED
 
@@ -38,6 +39,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def dot32(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b for fp32 operands, of which NVIDIA's tensor cores keep 11 bits with "tf32" and 21 with "tf32x3"."""
+    if INTERPRETED:
+        return dot(a, b, total)
+    elif cuda_capability_geq(8, 0):
+        return tl.dot(a, b, total, input_precision=PRECISION)
+    else:
+        return dot(a, b, total)
 
 
 @triton.jit

@@ -6,6 +6,9 @@ With a = exp(g), both reads use the old state, so neither waits for the update:
 
 With a ring, S is a checkpoint and the reads add the live records' share; the state is rebuilt only to be flushed.
 The floor is the state's traffic: one read and one write, or with a ring one read and 1 / L of a write.
+
+The output norm needs all rows of a head in one program. With a convolution, a program also takes all the value heads of
+its key head, so that no other program reads the window that it moves.
 """
 
 import math
@@ -19,27 +22,32 @@ from plait.core.portable.launch import ceil_div, describe, follow_previous_kerne
 from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
 from plait.delta.calls import DecodeCall
-from plait.delta.portable.gates import NORM_EPS, Gates, bounded, gates_of, log_decay, step_size
+from plait.delta.portable.gates import Gates, gates_of, load_log_decay, step_size, unit
+from plait.delta.portable.layer import (
+    Convolution,
+    OutputNorm,
+    convolution_of,
+    convolve_token,
+    inverse_rms,
+    keep_window,
+    norm_gain,
+    norm_of,
+    why_not_convolve,
+)
+from plait.delta.portable.records import (
+    Cursors,
+    Records,
+    cursors_of,
+    faded_keys,
+    find_cursor,
+    load_decays,
+    ring_length,
+    ring_of,
+    store_decays,
+)
 from plait.delta.portable.slots import filler, find_slot
 
 _MAX_RING_ELEMENTS = 32768
-
-
-class Ring(NamedTuple):
-    d: View | None
-    k: View | None
-    g: View | None
-    cursor: View | None
-    length: tl.constexpr
-    block: tl.constexpr
-
-
-@triton.jit
-def _load_g(g: View, index: tl.tuple, mask: tl.tensor, channels: tl.tensor, gates: Gates, K: tl.constexpr) -> tl.tensor:
-    if gates.per_channel:
-        return load(g, index + (channels,), mask & within(channels, K))
-    else:
-        return load(g, index, mask)
 
 
 @triton.jit
@@ -49,16 +57,36 @@ def _below(rows: tl.tensor, end: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -
 
 @triton.jit
 def _fetch_rows(
-    pool: View, v: View, ring: Ring | None, place: tl.tuple, rows: tl.tensor, wanted: tl.tensor
+    pool: View,
+    v: View,
+    ring: Records,
+    place: tl.tuple,
+    request: tl.tensor,
+    cursor: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
 ) -> tl.tuple:
     """(state, value, live updates) of some rows."""
-    request, slot, head, cursor, channels, in_k = place
+    slot, head, _, channels, in_k = place
     past_d = 0
-    if ring is not None:
+    if ring.block:
         records = tl.arange(0, ring.block)[:, None]
         past_d = fetch(ring.d, (slot, head, records, rows[None, :]), (records < cursor) & wanted[None, :])
     value = fetch(v, (request, head, rows), wanted)
     return fetch(pool, (slot, head, rows[:, None], channels), wanted[:, None] & in_k), value, past_d
+
+
+@triton.jit
+def _replayed(
+    state: tl.tensor, ring: Records, place: tl.tuple, cursor: tl.tensor, rows: tl.tensor, in_v: tl.tensor
+) -> tl.tensor:
+    """One record at a time from L1, since a matmul here would cost every step its registers."""
+    slot, head, key_head, channels, in_k = place
+    for record in range(cursor):
+        state *= exp(load_decays(ring, (slot, head, record), True, channels, in_k))
+        record_k = load(ring.k, (slot, key_head, record, channels), in_k)
+        state += load(ring.d, (slot, head, record, rows[:, None]), in_v[:, None]) * record_k
+    return state
 
 
 @kernel
@@ -70,8 +98,10 @@ def _decode_kernel(
     out: View,
     pool: View,
     slots: View | None,
-    ring: Ring | None,
-    forced_flush: View | None,  # Triton cannot test a tuple for None if it holds one
+    ring: Records,
+    cursors: Cursors,
+    conv: Convolution,
+    norm: OutputNorm,
     scale: float,
     pool_size: int,
     pad_slot: int,
@@ -83,82 +113,92 @@ def _decode_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
     SPAN: tl.constexpr,
+    ALL_ROWS: tl.constexpr,
     WARPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (V + SPAN - 1) // SPAN
-    tile, head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % HEADS
-    request, key_head = tl.program_id(0) // (TILES * HEADS), head // GROUP
+    PARTS: tl.constexpr = (V + SPAN - 1) // SPAN
+    MEMBERS: tl.constexpr = GROUP if conv.width else 1
+    part, unit_heads = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS * MEMBERS
+    request, first_head = unit_heads // HEADS, unit_heads % HEADS
     # Four channels to a thread whatever the dtype, or a 16-bit state is shuffled into the vectors' layout and back.
-    channels = tl.max_contiguous(tl.arange(0, BK), 4)[None, :]
-    in_k, start, end = within(channels, K), tile * SPAN, tl.minimum(tile * SPAN + SPAN, V)
+    key_head, channels = first_head // GROUP, tl.max_contiguous(tl.arange(0, BK), 4)[None, :]
+    in_k, start, end = within(channels, K), part * SPAN, tl.minimum(part * SPAN + SPAN, V)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
-    cursor = 0
-    if ring is not None:
-        cursor = fetch(ring.cursor, (request,), None)
-        owned &= (cursor >= 0) & (cursor < ring.length)
-        flush = cursor == ring.length - 1
-        if forced_flush is not None:
-            flush |= fetch(forced_flush, (request,), None) != 0
+    cursor, owned, flush = find_cursor(cursors, request, slot, owned, 1)
     query, key = load(q, (request, key_head, channels), in_k), load(k, (request, key_head, channels), in_k)
-    g = log_decay(gates, _load_g(gates.g, (request, head), True, channels, gates, K), head, channels, in_k)
-    beta = step_size(gates, load(gates.beta, (request, head), None))
-    place, rows = (request, slot, head, cursor, channels, in_k), start + tl.arange(0, BV)
-    if STAGES == 1:
-        ahead = _fetch_rows(pool, v, ring, place, rows, owned & _below(rows, end, V, BV))
-    if NORMALIZE:
-        query *= tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) + NORM_EPS)
-        key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + NORM_EPS)
-    overlap, reach = tl.sum(key * query, 1), exp(g)
+    if conv.width:
+        query, q_window = convolve_token(conv, 0, query, slot, key_head * K + channels, in_k & owned)
+        key, k_window = convolve_token(conv, 1, key, slot, key_head * K + channels, in_k & owned)
+        tl.debug_barrier()  # each warp reads the whole window
+        keep_window(conv, 0, q_window, slot, key_head * K + channels, in_k & owned)
+        keep_window(conv, 1, k_window, slot, key_head * K + channels, in_k & owned)
 
-    if ring is not None:
-        records = tl.arange(0, ring.block)[:, None]
-        live = owned & (records < cursor)
-        past_g = bounded(_load_g(ring.g, (slot, head, records), live, channels, gates, K))
-        since = tl.sum(past_g, 0, keep_dims=True) + g
-        faded = load(ring.k, (slot, key_head, records, channels), live & in_k) * exp(since - tl.cumsum(past_g, 0))
-        key_shares, query_shares = tl.sum(faded * key, 1, keep_dims=True), tl.sum(faded * query, 1, keep_dims=True)
-        reach = exp(since)
-        appends = owned & (not flush) & (tile == 0)
-        store(ring.k, (slot, key_head, cursor, channels), key, in_k & appends & (head % GROUP == 0))
-        if gates.per_channel:
-            store(ring.g, (slot, head, cursor, channels), g, in_k & appends)
-        else:
-            store(ring.g, (slot, head, cursor), g, appends)
-
-    for first in tl.range(start, end, BV, num_stages=STAGES):
-        rows = tl.multiple_of(first, BV) + tl.arange(0, BV)
-        in_v = _below(rows, end, V, BV)
+    for member in range(MEMBERS):
+        head = first_head + member
+        g = load_log_decay(gates, (request,), head, True, channels, in_k)
+        beta = step_size(gates, load(gates.beta, (request, head), None))
+        place, first_rows = (slot, head, key_head, channels, in_k), start + tl.arange(0, BV)
         if STAGES == 1:
-            now = ahead
-        else:
-            now = _fetch_rows(pool, v, ring, place, rows, in_v & owned)
-        state, value, past_d = widen(now[0]), widen(now[1]), now[2]
-        if SPAN > BV and STAGES == 1:
-            more = owned & (first + BV < end)
-            ahead = _fetch_rows(pool, v, ring, place, rows + BV, more & _below(rows + BV, end, V, BV))
-        recalled, answer = tl.sum(state * (reach * key), 1), tl.sum(state * (reach * query), 1)
-        if ring is not None:
-            recalled += tl.sum(widen(past_d) * key_shares, 0)
-            answer += tl.sum(widen(past_d) * query_shares, 0)
-        update = beta * (value - recalled)
-        if WARPS > 1:
-            tl.debug_barrier()  # several warps may read an element of the state, or of v, which may be out
-        cells, in_state = (slot, head, rows[:, None], channels), owned & in_v[:, None] & in_k
-        if ring is None:
-            store(pool, cells, state * reach + update[:, None] * key, in_state)
-        elif owned & flush:
-            # From L1, since a matmul here would cost every step its registers.
-            for record in range(tl.cast(cursor, tl.int32)):
-                state *= exp(_load_g(ring.g, (slot, head, record), True, channels, gates, K))
-                record_k = load(ring.k, (slot, key_head, record, channels), in_k)
-                state += load(ring.d, (slot, head, record, rows[:, None]), in_v[:, None]) * record_k
-            store(pool, cells, state * exp(g) + update[:, None] * key, in_state)
-        else:
-            store(ring.d, (slot, head, cursor, rows), update, owned & in_v)
-        store(out, (request, head, rows), tl.where(owned, scale * (answer + update * overlap), filler(padding)), in_v)
+            ahead = _fetch_rows(
+                pool, v, ring, place, request, cursor, first_rows, owned & _below(first_rows, end, V, BV)
+            )
+        unit_q, unit_k = unit(query, NORMALIZE), unit(key, NORMALIZE)
+        overlap, since = tl.sum(unit_k * unit_q, 1), g
+        if ring.block:
+            faded, since = faded_keys(ring, place, owned & (tl.arange(0, ring.block)[:, None] < cursor), g)
+            key_shares, query_shares = (
+                tl.sum(faded * unit_k, 1, keep_dims=True),
+                tl.sum(faded * unit_q, 1, keep_dims=True),
+            )
+            appends = owned & (not flush) & (part == 0)
+            store(ring.k, (slot, key_head, cursor, channels), unit_k, in_k & appends & (head % GROUP == 0))
+            store_decays(ring, (slot, head, cursor), g, appends, channels, in_k)
+        reach = exp(since)
+        if norm.z is not None:
+            all_rows = tl.arange(0, ALL_ROWS).reshape([ALL_ROWS // BV, BV])
+            outputs = tl.zeros(all_rows.shape, tl.float32)
+
+        for first in tl.range(start, end, BV, num_stages=STAGES):
+            rows = tl.multiple_of(first, BV) + tl.arange(0, BV)
+            in_v = _below(rows, end, V, BV)
+            if STAGES == 1:
+                now = ahead
+            else:
+                now = _fetch_rows(pool, v, ring, place, request, cursor, rows, in_v & owned)
+            state, past_d = widen(now[0]), now[2]
+            value, v_window = convolve_token(conv, 2, widen(now[1]), slot, head * V + rows, in_v & owned)
+            if SPAN > BV and STAGES == 1:
+                more = owned & (first + BV < end) & _below(rows + BV, end, V, BV)
+                ahead = _fetch_rows(pool, v, ring, place, request, cursor, rows + BV, more)
+            recalled, answer = tl.sum(state * (reach * unit_k), 1), tl.sum(state * (reach * unit_q), 1)
+            if ring.block:
+                recalled += tl.sum(widen(past_d) * key_shares, 0)
+                answer += tl.sum(widen(past_d) * query_shares, 0)
+            update = beta * (value - recalled)
+            if WARPS > 1:
+                tl.debug_barrier()  # several warps may read an element of the state, the window or v, which may be out
+            keep_window(conv, 2, v_window, slot, head * V + rows, in_v & owned)
+            cells, in_state = (slot, head, rows[:, None], channels), owned & in_v[:, None] & in_k
+            if ring.block == 0:
+                store(pool, cells, state * reach + update[:, None] * unit_k, in_state)
+            elif owned & flush:
+                state = _replayed(state, ring, place, cursor, rows, in_v)
+                store(pool, cells, state * exp(g) + update[:, None] * unit_k, in_state)
+            else:
+                store(ring.d, (slot, head, cursor, rows), update, owned & in_v)
+            answer = scale * (answer + update * overlap)
+            if norm.z is None:
+                store(out, (request, head, rows), tl.where(owned, answer, filler(padding)), in_v)
+            else:
+                outputs = tl.where((all_rows == rows[None, :]) & in_v[None, :], answer[None, :], outputs)
+
+        if norm.z is not None:
+            gain = norm_gain(norm, (request, head), all_rows, all_rows < V, True)
+            outputs *= inverse_rms(norm, tl.sum(outputs * outputs), V) * gain
+            store(out, (request, head, all_rows), tl.where(owned, outputs, filler(padding)), all_rows < V)
 
 
 class Tiles(NamedTuple):
@@ -172,14 +212,15 @@ def choose_tiles(call: DecodeCall) -> Tiles:
     requests, heads, value_dim = call.v.shape
     block_k = padded(call.k.shape[2], 16)
     rows = min(max(1, 1024 // block_k), padded(value_dim))
+    warps, ring_warps = min(ceil_div(block_k, 1024), 16), min(ceil_div(padded(ring_length(call)) * block_k, 2048), 16)
+    if call.conv_state is not None or call.norm_z is not None:
+        return Tiles(min(4 * rows, padded(value_dim)), value_dim, max(4, ring_warps, warps), 1)
     per_processor = requests * heads * ceil_div(value_dim, rows) / describe(call.q.device).processors
     if is_batch_invariant():  # each choice compiles its own sums, so every batch gets that of the largest
         per_processor = math.inf
     crowded = per_processor > 32  # more programs than can run at once
     if call.ring_d is not None:  # longer spans share the work on the ring
-        warps = min(ceil_div(padded(call.ring_d.shape[2]) * block_k, 2048), 16)
-        return Tiles(rows, rows * (4 if crowded else 2), warps, 1)
-    warps = min(ceil_div(block_k, 1024), 16)
+        return Tiles(rows, rows * (4 if crowded else 2), ring_warps, 1)
     if crowded and call.state.element_size() == 2:  # the gates would take longer than a 16-bit tile's bytes
         return Tiles(rows, 2 * rows, warps, 2)
     if per_processor <= 4:  # each scheduler has one warp at most, and only its latency counts
@@ -188,24 +229,17 @@ def choose_tiles(call: DecodeCall) -> Tiles:
 
 
 def why_not(call: DecodeCall) -> str | None:
-    records, key_dim = 1 if call.ring_d is None else call.ring_d.shape[2], call.k.shape[2]
+    records, key_dim = max(ring_length(call), 1), call.k.shape[2]
     if padded(records) * padded(key_dim) > _MAX_RING_ELEMENTS:
         return f"{records} keys of size {key_dim} do not fit the kernel's {_MAX_RING_ELEMENTS} elements"
-    return None
+    return why_not_convolve(call)
 
 
-def _ring_of(call: DecodeCall) -> Ring | None:
-    if call.ring_d is None or call.ring_k is None or call.ring_g is None:
-        return None
-    length = call.ring_d.shape[2]
-    return Ring(
-        pool_view(call.ring_d),
-        pool_view(call.ring_k),
-        pool_view(call.ring_g),
-        view(call.ring_cursor),
-        tl.constexpr(length),
-        tl.constexpr(padded(length)),
-    )
+def operands_of(call: DecodeCall, least_block: int = 1) -> tuple[object, ...]:
+    """The arguments that every decode kernel starts with."""
+    tokens = view(call.q), view(call.k), view(call.v), gates_of(call), view(call.out)
+    memory = pool_view(call.state), view(call.slots), ring_of(call, least_block), cursors_of(call)
+    return *tokens, *memory, convolution_of(call), norm_of(call), call.scale, call.state.shape[0], call.pad_slot
 
 
 def launch(call: DecodeCall) -> None:
@@ -214,20 +248,9 @@ def launch(call: DecodeCall) -> None:
     tiles = choose_tiles(call)
     run(
         _decode_kernel,
-        (requests * heads * ceil_div(value_dim, tiles.span),),
+        (requests * (heads if call.conv_state is None else key_heads) * ceil_div(value_dim, tiles.span),),
         call.q.device,
-        view(call.q),
-        view(call.k),
-        view(call.v),
-        gates_of(call),
-        view(call.out),
-        pool_view(call.state),
-        view(call.slots),
-        _ring_of(call),
-        view(call.ring_flush),
-        call.scale,
-        call.state.shape[0],
-        call.pad_slot,
+        *operands_of(call),
         HEADS=heads,
         GROUP=heads // key_heads,
         K=key_dim,
@@ -236,6 +259,7 @@ def launch(call: DecodeCall) -> None:
         BK=padded(key_dim, 16),
         BV=tiles.rows,
         SPAN=tiles.span,
+        ALL_ROWS=padded(value_dim),
         WARPS=tiles.warps,
         num_warps=tiles.warps,
         STAGES=tiles.stages,

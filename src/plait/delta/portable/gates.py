@@ -7,7 +7,7 @@ import triton.language as tl
 
 from plait.core.portable.numerics import exp, sigmoid, softplus
 from plait.core.portable.views import View, load, loose_view, view
-from plait.delta.calls import DecodeCall, PrefillCall
+from plait.delta.calls import DecodeCall, PrefillCall, VerifyCall
 
 NORM_EPS = tl.constexpr(1e-6)
 # exp(-20) is below fp32 rounding. Raising stronger decays to it keeps sums of them finite and precise.
@@ -25,11 +25,11 @@ class Gates(NamedTuple):
     per_channel: tl.constexpr
 
 
-def is_per_channel(call: PrefillCall | DecodeCall) -> bool:
+def is_per_channel(call: PrefillCall | DecodeCall | VerifyCall) -> bool:
     return call.g.dim() == call.v.dim()
 
 
-def gates_of(call: PrefillCall | DecodeCall) -> Gates:
+def gates_of(call: PrefillCall | DecodeCall | VerifyCall) -> Gates:
     per_channel = is_per_channel(call)
     return Gates(
         view(call.g) if per_channel else loose_view(call.g),
@@ -60,6 +60,25 @@ def log_decay(gates: Gates, g: tl.tensor, head: tl.tensor, channels: tl.tensor, 
         else:
             g = gates.lower_bound * sigmoid(rate * g)
     return g
+
+
+@triton.jit
+def load_log_decay(
+    gates: Gates, token: tl.tuple, head: tl.tensor, present: tl.tensor, channels: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    if gates.per_channel:
+        g = load(gates.g, token + (head, channels), present & inside)
+    else:
+        g = load(gates.g, token + (head,), present)
+    return log_decay(gates, g, head, channels, inside)
+
+
+@triton.jit
+def unit(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+    """Rows of q or k as the recurrence takes them."""
+    if NORMALIZE:
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + NORM_EPS)
+    return x
 
 
 @triton.jit
