@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from plait.bench.card import Card
-from plait.bench.families import AttentionCase, DecodeCase, PagedDecodeCase, PrefillCase, ResidualCase
+from plait.bench.families import (
+    AttentionCase,
+    DecodeCase,
+    HostCase,
+    PagedDecodeCase,
+    PrefillCase,
+    ResidualCase,
+    StepCase,
+    VerifyCase,
+)
 
 SMALL = [
     PrefillCase("gdn", 4, 8, (150, 7, 64), dim=32),
@@ -13,6 +22,11 @@ SMALL = [
     DecodeCase("gdn", 2, 4, 5, torch.float32, dim=32),
     DecodeCase("kda", 2, 2, 5, torch.bfloat16, dim=32),
     DecodeCase("kda", 2, 2, 5, torch.float32, ring=16, dim=32),
+    StepCase(DecodeCase("gdn", 1, 2, 3, torch.float32, ring=4, dim=32)),
+    StepCase(DecodeCase("kda", 2, 2, 3, torch.float32, dim=32)),
+    VerifyCase(DecodeCase("gdn", 1, 2, 3, torch.float32, dim=32), (-1, 0, 1)),
+    VerifyCase(DecodeCase("kda", 2, 2, 3, torch.float32, ring=16, dim=32), (-1, 0, 0, 2)),
+    HostCase(DecodeCase("gdn", 1, 1, 1, torch.float32, dim=32)),
     ResidualCase(5, 4, hidden=96),
     AttentionCase(4, 2, 48, 32, 2, 70, causal=True),
     AttentionCase(4, 2, 32, 32, 2, 70),
@@ -43,7 +57,7 @@ def torch_backend(monkeypatch):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """Replaces the GPU's clock with one that always reads 32 us, and lists the work that it was given."""
+    """The GPU's clock always reads 32 us, and the host's 320. Lists the work that they were given."""
     runs = []
 
     def clock(run):
@@ -52,4 +66,5 @@ def timed(monkeypatch):
         return 32.0
 
     monkeypatch.setattr("plait.bench.timing.time_graph", clock)
+    monkeypatch.setattr("plait.bench.timing.time_host", lambda run: clock(run) * 10)
     return runs

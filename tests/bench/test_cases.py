@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,18 @@ from torch.nn.functional import softplus
 import plait
 from plait.bench import FAMILIES, WrongResult, cases
 from plait.bench.card import KNOWN_CARDS
-from plait.bench.families import BASELINES, CASES, AttentionCase, DecodeCase, PagedDecodeCase, PrefillCase
+from plait.bench.families import (
+    BARE,
+    BASELINES,
+    CASES,
+    WITHOUT_RING,
+    AttentionCase,
+    DecodeCase,
+    PagedDecodeCase,
+    PrefillCase,
+    StepCase,
+    VerifyCase,
+)
 from plait.bench.recorded import recorded_times
 from plait.bench.results import Row
 from plait.reference import delta as reference
@@ -17,6 +29,8 @@ pytestmark = pytest.mark.usefixtures("torch_backend")
 
 PREFILL = PrefillCase("gdn", 4, 8, (300,), dim=32)
 REPLAY = DecodeCase("kda", 2, 2, 1, torch.float32, ring=16, dim=32)
+STEP = StepCase(replace(REPLAY, ring=0))
+TREE = VerifyCase(REPLAY, (-1, 0, 0, 2))
 
 
 def spoiled(work, spoil):
@@ -53,6 +67,8 @@ def test_a_wrong_output_is_refused(case, factor):
         (PREFILL, lambda x, result, layer: result[0][0, 9, 2].fill_(torch.nan), "NaN"),  # in a head outside the sample
         (REPLAY, lambda x, result, layer: x.pool(layer).mul_(0.9), "the state"),
         (REPLAY, lambda x, result, layer: x.ring(layer).k[:, :, 8].zero_(), "the ring's k"),
+        (STEP, lambda x, result, layer: x.convs[layer].state[:, :, 0].zero_(), "the convolution's state"),
+        (TREE, lambda x, result, layer: x.bare.ring(layer).d[:, :, 10].mul_(0.9), "the ring's d"),  # the last accepted
         (AttentionCase(4, 2, 32, 32, 2, 70, True), lambda x, result, layer: result[-1, -1, -1].zero_(), "the end"),
     ],
 )
@@ -122,6 +138,32 @@ def test_a_run_steps_every_layers_own_pool():
     assert [not torch.equal(*pair) for pair in zip(before, work.inputs.pools, strict=True)] == [True] * 16
 
 
+def test_a_run_verifies_every_layer_before_it_commits_any(monkeypatch):
+    work, calls = TREE.build(device=DEVICE), []
+    monkeypatch.setattr(plait, "delta_verify", lambda *tensors, **options: (calls.append("verify"), tensors[5]))
+    monkeypatch.setattr(plait, "delta_commit", lambda pool, drafts, *rest, **options: calls.append(drafts.data_ptr()))
+    work.run()
+    assert calls == ["verify"] * 16 + [pool.data_ptr() for pool in work.inputs.bare.pools]
+
+
+def test_cursors_are_spread_evenly_over_requests_and_over_layers():
+    x = replace(REPLAY, batch=16).inputs(DEVICE)
+    cursors = torch.stack([x.ring(layer).cursor[x.slots] for layer in range(16)])
+    assert cursors[3].sort().values.tolist() == cursors[:, 3].sort().values.tolist() == list(range(16))
+
+
+def test_accepted_paths_have_every_length_equally_often():
+    case = next(case for case in cases("verify") if case.name == "gdn B64 float32 tree8")
+    assert Counter(count for count, _ in case.accepted()) == {1: 16, 2: 16, 3: 16, 4: 16}
+    assert set(case.accepted()) == {(1, 0), (2, 1), (2, 2), (3, 3), (3, 4), (3, 5), (4, 6), (4, 7)}
+
+
+def test_verify_moves_three_states_without_a_ring_and_under_two_with_one():
+    states = {case.name: case.nbytes / case.bare.batch / case.bare.state_bytes for case in cases("verify")}
+    assert 3 < states["gdn B64 float32 chain4"] < 3.15
+    assert 1.4 < states["gdn B64 float32 chain4 ring"] < 1.6
+
+
 def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
     monkeypatch.setattr(plait, "paged_attention", lambda q, k_cache, v_cache, table, lengths: (k_cache, table))
     k_cache, table = PagedDecodeCase(4, 2, 32, 32, 3, 64).build(device=DEVICE).step(0)
@@ -135,7 +177,10 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
     [
         ("gdn-prefill", [54, 54, 55, 108, 54, 4, 298, 110, 108, 867, 54]),
         ("kda-prefill", [79, 84, 86, 238, 59, 6, 329, 141, 157, 1252, *[79, 86, 238, 59] * 2, 59]),
-        ("decode", [1.5, 7.8, 62.6, 250, 31.3, 125] * 2),
+        (
+            "decode",
+            [*[1.5, 7.8, 62.6, 250, 31.3, 125] * 2, 1.5, 2, 15.6, 62.6, 7.8, 31.3, 1.5, 2.9, 23.5, 94, 11.7, 47],
+        ),
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
         ("paged-decode", [16, 125]),
     ],
@@ -146,20 +191,32 @@ def test_floors_on_an_h200(family, floors):
 
 
 def test_replay_moves_81_kib_for_each_fp32_head():
-    assert cases("replay")[0].nbytes / 32 / 1024 == pytest.approx(81, abs=0.5)
+    kda = next(case for case in cases("replay") if case.name == "kda B1 float32")
+    assert kda.nbytes / 32 / 1024 == pytest.approx(81, abs=0.5)
 
 
 def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 12, 6, 9, 12, 2]
-    assert set(BASELINES.values()) <= set(CASES)
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 12, 2]
+    assert {*BASELINES.values(), *WITHOUT_RING.values(), *BARE.values()} <= set(CASES)
 
 
 def test_recorded_peers_are_found_by_the_names_of_their_cases():
     def recorded(case):
         return recorded_times("NVIDIA H200", Row(case.family, case.name, case.nbytes, case.flops, 0))
 
-    assert [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES] == [6, 6, 12, 6, 9, 12, 2]
+    assert [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES] == [
+        6,
+        6,
+        12,
+        6,
+        0,
+        0,
+        0,
+        9,
+        12,
+        2,
+    ]
 
 
 def test_the_ragged_cases_have_the_lengths_in_their_names():

@@ -54,6 +54,38 @@ def test_long_and_unbounded_cases_are_compared_with_their_baselines(card):
     assert len(cells(results, "32 8x1024 unbounded")) == 1
 
 
+def results_by_name(card, times):
+    results = Results(card, {})
+    for (family, name), by_contender in times.items():
+        case = next(case for case in cases(family) if case.name == name)
+        for contender, us in by_contender.items():
+            results.add(case, contender, Measurement("ok", us))
+    return results
+
+
+def test_a_ring_is_compared_with_plain_decode_and_with_each_peers_best_way(card):
+    times = {
+        ("decode", "kda B64 float32"): {"plait": 60, "sglang": 80, "helion": 70},
+        ("replay", "kda B64 float32"): {"plait": 40, "sglang": 99, "helion": 64},
+        ("verify", "gdn B64 float32 tree8"): {"sglang": 150},
+        ("verify", "gdn B64 float32 tree8 ring"): {"plait": 50},
+    }
+    results = results_by_name(card, times)
+    assert ["40.0", "60.0", "1.50x", "Helion, ring", "64.0", "1.60x"] in cells(results, "kda B64 float32")
+    assert cells(results, "gdn B64 float32 tree8 ring")[-1] == ["50.0", "-", "-", "SGLang, plain", "150", "3.00x"]
+
+
+def test_a_fused_step_is_compared_with_its_recurrence(card):
+    times = {("decode", "gdn 4/8 B8 float32"): {"plait": 5}, ("step", "gdn 4/8 B8 float32"): {"plait": 6}}
+    assert cells(results_by_name(card, times), "gdn 4/8 B8 float32")[-1] == ["6.0", "5.0", "+20%"]
+
+
+def test_host_times_have_no_floor_and_no_panel(card):
+    results = results_of(card, "host", {"plait": 20, "sglang": 45})
+    assert cells(results, "decode gdn B1 float32")[0] == ["20.0", "45.0"]
+    assert not draw(results).axes
+
+
 def test_scratch_is_shown_against_the_size_of_q_k_and_v(card):
     results = Results(card, {})
     results.add(cases("gdn-prefill")[0], "plait", Measurement("ok", 9, scratch_bytes=96 << 20))

@@ -12,8 +12,8 @@ import plait
 from plait.bench import time_graph
 from plait.bench.card import measure_card
 from plait.bench.compile_time import Model, serve, time_compile
-from plait.bench.families import AttentionCase, PrefillCase, ResidualCase
-from plait.bench.peers import PEERS, Peer
+from plait.bench.families import AttentionCase, DecodeCase, HostCase, PrefillCase, ResidualCase
+from plait.bench.peers import PEERS, Peer, sglang_loader
 from plait.bench.results import load
 from plait.bench.runner import measure, plan, run_jobs
 from plait.bench.suite import run_suite
@@ -48,6 +48,10 @@ def test_the_time_is_for_one_layer(timed):
     assert (result.status, result.us, result.backend) == ("ok", 32 / 16, "torch")
 
 
+def test_a_host_case_is_timed_by_the_hosts_clock(timed):
+    assert measure(HostCase(DecodeCase("gdn", 1, 1, 1, torch.float32, dim=32)), "plait", DEVICE).us == 320 / 16
+
+
 def test_a_wrong_result_is_not_timed(timed, monkeypatch):
     right = plait.attn_residual
     monkeypatch.setattr(plait, "attn_residual", lambda *tensors, **options: right(*tensors, **options) * 1.5)
@@ -73,6 +77,20 @@ def test_jobs_go_on_after_a_spoiled_process_and_a_crash(uncapturable, monkeypatc
 def test_peers_get_only_the_cases_that_they_have_kernels_for(small_cases):
     jobs = plan(small_cases, ["helion", "fa2"])
     assert [name for _, name in jobs] == ["plait"] * len(small_cases) + ["helion"] * 4 + ["fa2"] * 2
+
+
+def test_sglang_verifies_only_without_a_ring(small_cases):
+    jobs = plan([case for case in small_cases if case.family == "verify"], ["sglang"], with_plait=False)
+    assert [case.bare.ring for case, _ in jobs] == [0]
+
+
+@pytest.mark.parametrize(
+    ("capability", "answers"), [((8, 0), (False, False)), ((9, 0), (True, True)), ((10, 3), (True, False))]
+)
+def test_sglang_is_told_the_truth_about_the_gpu(monkeypatch, capability, answers):
+    monkeypatch.setattr(sglang_loader, "_capability", lambda: capability)
+    runtime = sglang_loader._Hollow("sglang.srt.utils")
+    assert (runtime.is_arch_support_pdl(), runtime.is_sm90_supported()) == answers
 
 
 def test_every_adapter_exists():

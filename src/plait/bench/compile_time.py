@@ -18,10 +18,10 @@ from torch import Tensor
 import plait
 from plait.bench.families.base import Random
 from plait.bench.families.prefill import LOWER_BOUND
+from plait.bench.families.step import CONV_WIDTH
 from plait.bench.results import CompileTime
 from plait.bench.runner import summarize
 
-CONV_WIDTH = 4
 PAGE_SIZE = 16
 
 
@@ -48,22 +48,23 @@ MODELS = {
 def _delta_layer(model: Model, random: Random, requests: int, tokens: int, cu_seqlens: Tensor | None) -> Tensor:
     heads, dim, kda = model.value_heads, model.dim, model.rule == "kda"
     widths, slots = [model.key_heads, model.key_heads, heads], random.permutation(requests)
-    channels, has_state = sum(widths) * dim, None if cu_seqlens is None else slots > 0
+    channels = sum(widths) * dim
     history = random.normal(requests, channels, CONV_WIDTH - 1)
     x, weight = random.normal(tokens, channels), random.normal(channels, CONV_WIDTH)
-    qkv = plait.causal_conv(x, weight, None, history, cu_seqlens=cu_seqlens, slots=slots, has_state=has_state)
-    q, k, v = qkv.view(tokens, -1, dim).split(widths, 1)
     g = random.normal(tokens, heads, dim) if kda else random.normal(tokens, heads)
     gate = plait.Gate(random.uniform(heads), random.uniform(*g.shape[1:]), LOWER_BOUND if kda else None)
-    inputs = q, k, v, g, random.normal(tokens, heads), random.normal(requests, heads, dim, dim, dtype=torch.float32)
+    rest = g, random.normal(tokens, heads), random.normal(requests, heads, dim, dim, dtype=torch.float32)
+    norm = plait.Norm(random.normal(tokens, heads, dim), random.normal(dim), activation="sigmoid" if kda else "silu")
     if cu_seqlens is None:
-        out = plait.delta_decode(*inputs, slots=slots, gate=gate, beta_gate="sigmoid")
-    else:
-        out = plait.delta_prefill(
-            *inputs, cu_seqlens=cu_seqlens, slots=slots, has_state=has_state, gate=gate, beta_gate="sigmoid"
-        )
-    z, norm_weight = random.normal(*out.shape), random.normal(dim)
-    return plait.gated_norm(out, z, norm_weight, activation="sigmoid" if kda else "silu")
+        q, k, v = x.view(tokens, -1, dim).split(widths, 1)
+        conv = plait.Conv(weight, history)
+        return plait.delta_decode(q, k, v, *rest, slots=slots, gate=gate, beta_gate="sigmoid", conv=conv, norm=norm)
+    qkv = plait.causal_conv(x, weight, None, history, cu_seqlens=cu_seqlens, slots=slots, has_state=slots > 0)
+    q, k, v = qkv.view(tokens, -1, dim).split(widths, 1)
+    out = plait.delta_prefill(
+        q, k, v, *rest, cu_seqlens=cu_seqlens, slots=slots, has_state=slots > 0, gate=gate, beta_gate="sigmoid"
+    )
+    return plait.gated_norm(out, norm.z, norm.weight, activation=norm.activation)
 
 
 def _attention_layer(model: Model, random: Random, new: Tensor, past: int, cu_seqlens: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from plait.bench.families.host import HOST
 from plait.bench.peers import PEERS, PLAIT
 from plait.bench.recorded import recorded_times
 from plait.bench.results import Results, Row
@@ -41,7 +42,7 @@ def _draw_family(axes: Axes, card: str, rows: Sequence[Row]) -> None:
 
 
 def draw(results: Results) -> Figure:
-    families = results.families()
+    families = {name: rows for name, rows in results.families().items() if name != HOST}  # which has no floor
     seconds = {model: done.seconds for model, done in results.compile.items() if done.seconds is not None}
     heights = [2.6] * len(families) + [1.2] * bool(seconds)
     width = max(11, 2.5 + 0.8 * max(map(len, families.values()), default=0))  # keeps the labels apart

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from plait.bench.families import BASELINES
+from plait.bench.families import BARE, BASELINES, WITHOUT_RING
+from plait.bench.families.base import Case
+from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 from plait.bench.recorded import recorded_times, recorded_versions
 from plait.bench.results import Measurement, Results, Row
@@ -147,6 +149,50 @@ def _per_token(rows: Sequence[Row]) -> Iterator[str]:
         yield _table(["Time per token", "ns", "Baseline", "Baseline's ns", "Change"], cells)
 
 
+def _pairs(results: Results, family: str, related: dict[Case, Case]) -> Iterator[tuple[Row, Times]]:
+    """Each of the family's rows that plait has a time for, with the times of its related case if that has any."""
+    rows = {(row.family, row.case): row for row in results.rows}
+    for case, other in related.items():
+        row, other_row = rows.get((case.family, case.name)), rows.get((other.family, other.name))
+        if case.family == family and row and other_row and PLAIT in row.times() and other_row.times():
+            yield row, other_row.times()
+
+
+def _ring_gain(results: Results, family: str) -> Iterator[str]:
+    """A peer's fastest way is often to do without its ring."""
+    cells = []
+    for row, plain in _pairs(results, family, WITHOUT_RING):
+        own = row.times()[PLAIT]
+        peers = {
+            f"{_TITLES.get(name, name)}, {way}": us
+            for way, times in (("ring", row.times()), ("plain", plain))
+            for name, us in times.items()
+            if name != PLAIT
+        }
+        best = min(peers, key=peers.__getitem__, default="-")
+        gain = _ratio(plain[PLAIT] / own if PLAIT in plain else None)
+        against = _time(peers.get(best)), _ratio(_speedup(row, peers))
+        cells.append([row.case, _time(own), _time(plain.get(PLAIT)), gain, best, *against])
+    if cells:
+        yield _table(["With a ring", PLAIT, "plait, plain", "Gain", "Best peer", "Its time", "Against it"], cells)
+
+
+def _fusion_cost(results: Results, family: str) -> Iterator[str]:
+    cells = [
+        [row.case, _time(row.times()[PLAIT]), _time(bare[PLAIT]), f"{row.times()[PLAIT] / bare[PLAIT] - 1:+.0%}"]
+        for row, bare in _pairs(results, family, BARE)
+        if PLAIT in bare
+    ]
+    if cells:
+        yield _table(["Fused step", PLAIT, "Recurrence alone", "Change"], cells)
+
+
+def _host(rows: Sequence[Row]) -> Iterator[str]:
+    names = [PLAIT, *_names([row.contenders for row in rows])]
+    cells = [[row.case, *(describe(row.contenders.get(name)) for name in names)] for row in rows]
+    yield _table(["Time on the host", *(_TITLES.get(name, name) for name in names)], cells)
+
+
 def _scratch(rows: Sequence[Row]) -> Iterator[str]:
     cells = [
         [row.case, f"{own.scratch_bytes / 2**20:.1f}", f"{own.scratch_bytes / row.qkv_bytes:.0%}"]
@@ -199,7 +245,9 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         yield f"Missing peers: {', '.join(f'{name} ({why})' for name, why in results.missing.items())}."
     for family, rows in results.families().items():
         yield f"### {family}"
-        if summary:
+        if family == HOST:
+            yield from _host(rows)
+        elif summary:
             yield from _summary(card.name, rows)
         else:
             yield from _measured(rows)
@@ -207,6 +255,8 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         if summary or _names([row.contenders for row in rows]):  # the full table has plait's own error
             yield from _accuracy(rows)
         yield from _per_token(rows)
+        yield from _ring_gain(results, family)
+        yield from _fusion_cost(results, family)
         yield from _scratch(rows)
         yield from _problems(rows)
     if results.compile:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from plait.bench.card import Card
 from plait.bench.families.base import Case
+from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 
 FORMAT = 1
@@ -68,7 +69,7 @@ class Results:
         return new
 
     def add(self, case: Case, contender: str, result: Measurement) -> None:
-        floor_us = self.card.floor_us(case.nbytes, case.flops)
+        floor_us = 0.0 if case.family == HOST else self.card.floor_us(case.nbytes, case.flops)
         row = Row(case.family, case.name, case.nbytes, case.flops, floor_us, qkv_bytes=case.qkv_bytes)
         self._place(row).contenders[contender] = result
 

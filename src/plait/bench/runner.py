@@ -11,6 +11,7 @@ import torch
 
 from plait.bench import timing
 from plait.bench.families.base import Case, Work, WrongResult
+from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 from plait.bench.results import Measurement
 from plait.core.op import record_choices
@@ -53,7 +54,8 @@ def measure(case: Case, contender: str, device: str) -> Measurement:
         if contender == PLAIT and case.qkv_bytes and torch.device(device).type == "cuda":
             result.scratch_bytes = _scratch_bytes(work)
         try:
-            result.us = timing.time_graph(work.run) / case.layers
+            clock = timing.time_host if case.family == HOST else timing.time_graph
+            result.us = clock(work.run) / case.layers
         except timing.CaptureError:
             result.graph = False
             if contender == PLAIT:  # it promises that it can be captured

@@ -1,12 +1,14 @@
-"""Times work on the current GPU, in microseconds: the median of several runs, each from a cold L2."""
+"""Times work for the current GPU, in microseconds: the median of several runs, each from a cold L2."""
 
 import functools
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
 
 REPLAYS = 15
+HOST_RUNS = 200
 FLUSH_BYTES = 256 << 20  # several times any card's L2
 
 
@@ -30,6 +32,17 @@ def time_eager(run: Callable[[], object]) -> float:
         end.record()
         torch.cuda.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(times)
+
+
+def time_host(run: Callable[[], object]) -> float:
+    """The time that `run` takes to queue its work. Each run starts on an idle GPU, so that no launch has to wait."""
+    times = []
+    for _ in range(HOST_RUNS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        run()
+        times.append((time.perf_counter() - start) * 1e6)
     return statistics.median(times)
 
 

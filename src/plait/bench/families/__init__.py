@@ -2,14 +2,18 @@
 
 import random
 from dataclasses import replace
+from typing import Literal
 
 import torch
 
 from plait.bench.families.attention import AttentionCase, PagedDecodeCase
 from plait.bench.families.base import Case
 from plait.bench.families.decode import DecodeCase
+from plait.bench.families.host import HostCase
 from plait.bench.families.prefill import PrefillCase
 from plait.bench.families.residual import ResidualCase
+from plait.bench.families.step import StepCase
+from plait.bench.families.verify import VerifyCase
 
 MIXED = (1300, 547, 2048, 963, 271, 3063)
 _BATCHES_OF_8192 = ((8192,), MIXED, (1024,) * 8)
@@ -25,6 +29,18 @@ _UNBOUNDED = [
 ]
 _NO_DECAY = [PrefillCase("gdn", 2, 8, (32768,), gate="no decay"), PrefillCase("kda", 12, 12, (16384,), gate="no decay")]
 _POOLS = [(batch, torch.float32) for batch in (1, 8, 64, 256)] + [(batch, torch.bfloat16) for batch in (64, 256)]
+_HEADS: list[tuple[Literal["gdn", "kda"], int, int]] = [
+    ("gdn", 16, 32),
+    ("kda", 32, 32),
+    ("gdn", 4, 8),
+    ("kda", 12, 12),
+]
+_RING = 16
+_CHAIN_OF_4 = (-1, 0, 1, 2)
+_TREE_OF_8 = (-1, 0, 0, 1, 1, 2, 3, 3)  # 4 deep
+_TREE_OF_16 = (-1, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5, 6, 8, 8, 10, 12)  # 6 deep
+_DRAFTS = [(batch, parents) for parents in (_CHAIN_OF_4, _TREE_OF_8) for batch in (1, 8, 64)] + [(64, _TREE_OF_16)]
+_SINGLE = [DecodeCase(*heads, 1, torch.float32, ring) for ring in (0, _RING) for heads in _HEADS[:2]]
 
 CASES: tuple[Case, ...] = (
     *(PrefillCase("gdn", 16, 32, lengths) for lengths in _BATCHES_OF_8192),
@@ -41,9 +57,17 @@ CASES: tuple[Case, ...] = (
     *(PrefillCase("kda", 32, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *_UNBOUNDED,
     *_NO_DECAY,
-    *(DecodeCase("gdn", 16, 32, batch, dtype) for batch, dtype in _POOLS),
-    *(DecodeCase("kda", 32, 32, batch, dtype) for batch, dtype in _POOLS),
-    *(DecodeCase("kda", 32, 32, batch, dtype, ring=16) for batch, dtype in _POOLS),
+    *(DecodeCase(*heads, batch, dtype, ring) for ring in (0, _RING) for heads in _HEADS for batch, dtype in _POOLS),
+    *(StepCase(DecodeCase(*heads, batch, torch.float32)) for heads in _HEADS for batch in (1, 8, 64, 256)),
+    *(StepCase(DecodeCase(*heads, batch, torch.float32, _RING)) for heads in _HEADS[:2] for batch in (8, 64, 256)),
+    *(
+        VerifyCase(DecodeCase(*heads, batch, torch.float32, ring), parents)
+        for ring in (0, _RING)
+        for heads in _HEADS[:2]
+        for batch, parents in _DRAFTS
+    ),
+    *(HostCase(case) for case in _SINGLE),
+    *(HostCase(StepCase(case)) for case in _SINGLE),
     *(ResidualCase(tokens, nvb) for tokens in (1, 64, 4096) for nvb in (1, 4, 8)),
     *(
         AttentionCase(*heads, batch, length, causal)
@@ -60,6 +84,18 @@ FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 BASELINES = {
     case: replace(case, lengths=_LONG) for case in CASES if isinstance(case, PrefillCase) and case.lengths == _LONGEST
 } | {case: replace(case, gate="bounded") for case in _UNBOUNDED + _NO_DECAY}
+
+# For each case with a ring, the same work without one.
+WITHOUT_RING: dict[Case, Case] = {
+    **{case: replace(case, ring=0) for case in CASES if isinstance(case, DecodeCase) and case.ring},
+    **{
+        case: replace(case, bare=replace(case.bare, ring=0))
+        for case in CASES
+        if isinstance(case, (StepCase, VerifyCase)) and case.bare.ring
+    },
+}
+# For each fused step, its recurrence alone.
+BARE: dict[Case, Case] = {case: case.bare for case in CASES if isinstance(case, StepCase)}
 
 
 def cases(family: str) -> list[Case]:

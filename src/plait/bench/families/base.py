@@ -30,6 +30,19 @@ class WrongResult(Exception):
         self.error = error
 
 
+@dataclass(frozen=True)
+class TwoPasses:
+    """A step that a server splits: every layer runs the first part before any runs the second."""
+
+    first: Step
+    second: Callable[[range], None]  # for these layers
+
+    def __call__(self, layer: int) -> Any:
+        result = self.first(layer)
+        self.second(range(layer, layer + 1))
+        return result
+
+
 class Random:
     """The same draws every time, so that all contenders get the same inputs."""
 
@@ -103,11 +116,14 @@ class Case(ABC, Generic[Inputs]):
         """`x` in the form that peers take. Converting it is no part of their time."""
         return x
 
+    def peer_step(self, peer: str, x: Inputs) -> Step:
+        return PEERS[peer].adapter(self.family)(self, self.peer_inputs(x))
+
     def build(self, contender: str = PLAIT, device: str = "cuda") -> "Work":
         x = self.inputs(device)
         if contender == PLAIT:
             return Work(self, device, x, self.plait_step(x), PLAIT_TOLERANCE)
-        return Work(self, device, x, PEERS[contender].adapter(self.family)(self, self.peer_inputs(x)), PEER_TOLERANCE)
+        return Work(self, device, x, self.peer_step(contender, x), PEER_TOLERANCE)
 
 
 @functools.cache
@@ -128,8 +144,12 @@ class Work:
     @torch.no_grad()
     def run(self) -> None:
         """Runs all of the case's layers."""
-        for layer in range(self.case.layers):
-            self.step(layer)
+        step, layers = self.step, range(self.case.layers)
+        first = step.first if isinstance(step, TwoPasses) else step
+        for layer in layers:
+            first(layer)
+        if isinstance(step, TwoPasses):
+            step.second(layers)
 
     @torch.no_grad()
     def check(self) -> float:

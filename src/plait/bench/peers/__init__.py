@@ -45,14 +45,20 @@ PEERS = {
         {
             "gdn-prefill": "sglang.gdn_prefill",
             "kda-prefill": "sglang.kda_prefill",
-            "decode": "sglang.decode",
-            "replay": "sglang.replay",
+            "decode": "sglang_decode.decode",
+            "replay": "sglang_decode.replay",
+            "step": "sglang_decode.step",
+            "verify": "sglang_decode.verify",
             "residual": "sglang.residual",
         },
     ),
     "helion": Peer(
         _SGLANG | {"helion": "helion", "filecheck": "filecheck"},
-        {"kda-prefill": "sglang.helion_prefill", "decode": "sglang.helion_decode", "replay": "sglang.helion_replay"},
+        {
+            "kda-prefill": "sglang.helion_prefill",
+            "decode": "sglang_decode.helion_decode",
+            "replay": "sglang_decode.helion_replay",
+        },
     ),
     "fla": Peer(_FLA, {"gdn-prefill": "fla.gdn_prefill", "kda-prefill": "fla.kda_prefill", "residual": "fla.residual"}),
     "fla-gluon": Peer(_FLA, {"residual": "fla.gluon_residual"}),

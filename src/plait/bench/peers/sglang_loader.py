@@ -1,5 +1,6 @@
 """Imports SGLang's kernel modules without its serving runtime, whose dependencies need not be installed."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -8,29 +9,58 @@ from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import triton
 
 KERNELS = "sglang.kernels.ops.attention"
+MAMBA = "sglang.kernels.ops.mamba"
 RESIDUAL = "sglang.srt.layers.attn_residual"  # the one part of the runtime that holds kernels which are timed
 
 # Packages whose files are used, but whose __init__ would import the runtime.
-_BARE = ("sglang", "sglang.kernels", "sglang.kernels.ops", KERNELS)
+_BARE = ("sglang", "sglang.kernels", "sglang.kernels.ops", KERNELS, MAMBA)
 # Without its CUDA module KDA decode takes the Triton kernel, which is as fast on Hopper and needs no nvcc.
-_HOLLOW = ("sglang.srt", "sglang.utils", "sglang.kernels.jit", f"{KERNELS}.kda_packed_decode")
+_HOLLOW = (
+    "sglang.srt",
+    "sglang.utils",
+    "sglang.kernels.jit",
+    "sglang.kernels.ops.memory",
+    f"{KERNELS}.kda_packed_decode",
+)
+
+
+def _capability() -> tuple[int, int]:
+    """Of the current NVIDIA GPU, or zeros."""
+    return torch.cuda.get_device_capability() if torch.version.cuda and torch.cuda.is_available() else (0, 0)
+
+
+def _true_answers() -> dict[str, Any]:
+    """The kernels choose dependent launch and their tiles by these, so a plain no would slow them."""
+    major, minor = _capability()
+    return {
+        "is_cuda": lambda: major > 0,
+        "is_arch_support_pdl": lambda: major >= 9,
+        "is_sm90_supported": lambda: major == 9,
+        "get_device_sm": lambda: 10 * major + minor,
+        "get_jit_cuda_arch": lambda: SimpleNamespace(major=major, minor=minor),
+        "torch_release": tuple(int(part) for part in torch.__version__.split(".")[:2]),
+        "cdiv": triton.cdiv,
+        "next_power_of_2": triton.next_power_of_2,
+        "device_context": contextlib.nullcontext,  # a benchmark stays on the current device
+        "Phase": SimpleNamespace(PREFILL=None),
+        "Backend": SimpleNamespace(TC_PIECEWISE=None),
+    }
 
 
 class _Hollow(ModuleType):
-    """What the timed kernels ask of the runtime are questions, such as `is_npu()`, whose answer is no."""
-
-    torch_release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    """All else that the timed kernels ask of the runtime are questions, such as `is_npu()`, whose answer is no."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return lambda *arguments, **keywords: False
+        return _true_answers().get(name, lambda *arguments, **keywords: False)
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -67,3 +97,10 @@ def _install() -> None:
 def load(module: str) -> ModuleType:
     _install()
     return importlib.import_module(module)
+
+
+def load_helion(module: str) -> ModuleType:
+    # Helion 1.6 imports this name, which PyTorch 2.11 lacks.
+    compat = importlib.import_module("torch._inductor.runtime.triton_compat")
+    vars(compat).setdefault("IntelGPUError", type("IntelGPUError", (Exception,), {}))
+    return load(f"{KERNELS}.helion.{module}")
