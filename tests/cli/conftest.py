@@ -4,6 +4,7 @@ import pytest
 
 import plait
 from plait.cli import main
+from tests.support import ON_HOPPER
 
 
 class Outcome(NamedTuple):
@@ -34,6 +35,11 @@ def run(capsys, monkeypatch):
         return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def hopper_ops():
+    return ("delta_prefill", "delta_decode", "delta_verify") if ON_HOPPER else ()
 
 
 @pytest.fixture

@@ -5,25 +5,27 @@ import torch
 
 import plait
 from plait.cli.demo import engine, mixers
+from plait.cli.demo.memory import Memory
 from plait.cli.demo.probes import relative_error
-from plait.cli.demo.stacks import Qwen
-from tests.support import DEVICE, ON_HOPPER
+from plait.cli.demo.stacks import Qwen, SpeculativeQwen
+from tests.support import DEVICE
 
 
 @pytest.fixture
 def light_traffic(monkeypatch):
     monkeypatch.setattr(engine, "TRAFFIC", [(0, 7, 6), (1, 3, 3)])
+    monkeypatch.setattr(engine, "SPECULATIVE_TRAFFIC", [(0, 2, 8), (1, 1, 2), (2, 1, 2)])
     monkeypatch.setattr(engine, "PREFILL_PIECE", 4)
 
 
-def test_the_demo_runs_every_native_op_and_matches(run, native_ops):
+def test_the_demo_runs_every_native_op_and_matches(run, native_ops, hopper_ops):
     outcome = run("demo")
     assert (outcome.status, outcome.err) == (0, "")
     usual = "triton" if DEVICE == "cuda" else "torch"
     for op in [*native_ops, "delta_decode+ring"]:
         assert outcome.rows(op), op
         for _, backend, *_, error, verdict in outcome.rows(op):
-            assert (backend, verdict) == ("hopper" if ON_HOPPER and op == "delta_prefill" else usual, "ok")
+            assert (backend, verdict) == ("hopper" if op.removesuffix("+ring") in hopper_ops else usual, "ok")
             assert float(error) < 1e-2
     assert "All match" in outcome.out
 
@@ -36,6 +38,32 @@ def test_requests_overlap_wait_and_reuse_slots_and_pages():
     assert any(request.steps[0] > request.arrival for request in requests)
     assert set(requests[0].steps) & set(requests[2].steps)
     assert len({request.steps[-1] for request in requests}) > 3
+
+
+def test_speculation_accepts_every_count_on_both_branches_and_reuses_a_prefix(monkeypatch):
+    commit, lasts = plait.delta_commit, set()
+
+    def noted(state, drafts, last, **keywords):
+        lasts.update(last.tolist())
+        commit(state, drafts, last, **keywords)
+
+    monkeypatch.setattr(plait, "delta_commit", noted)
+    requests = engine.serve(SpeculativeQwen(torch.device(DEVICE)), plait)
+    assert {count for request in requests for count in request.accepted} == {0, 1, 2, 3, 4}
+    assert lasts & {1, 3, 5}
+    assert lasts & {2, 4, 6}
+    assert requests[engine.FORK].cached > requests[0].prompt_length
+    assert len({request.slot for request in requests}) < len(requests)
+
+
+def do_nothing(op):
+    return lambda *arguments, **keywords: None
+
+
+def see_a_chain(op):
+    return lambda *arguments, parents, **keywords: op(
+        *arguments, parents=torch.arange(-1, parents.shape[1] - 1, device=DEVICE).expand_as(parents), **keywords
+    )
 
 
 def skew_output(op):
@@ -60,6 +88,10 @@ def drop_first_part(op):
         ("gated_norm", skew_output),
         ("attn_residual", skew_output),
         ("delta_decode", forget_state),
+        ("delta_verify", see_a_chain),
+        ("delta_commit", do_nothing),
+        ("replay_flush", do_nothing),
+        ("replay_advance", do_nothing),
         ("causal_conv", read_dirty_slots),
         ("merge_attention", drop_first_part),
     ],
@@ -72,12 +104,27 @@ def test_a_broken_op_fails_the_demo(run, light_traffic, monkeypatch, op, fault):
 
 
 def test_a_serving_fault_that_no_single_call_shows_fails_the_demo(run, light_traffic, monkeypatch):
-    def restart_every_piece(self, layer, x):
-        pool = self._pool | {"has_state": torch.zeros_like(self._pool["has_state"])}
-        return self.ops.causal_conv(x, layer.conv_weight, None, self._memory.conv[layer], **pool)
+    delta = mixers.Prefill.delta
 
-    monkeypatch.setattr(mixers.Prefill, "conv", restart_every_piece)
+    def forget_the_convolution(self, layer, *inputs):
+        self._memory.conv[layer].state[self._batch.slots] = 0
+        return delta(self, layer, *inputs)
+
+    monkeypatch.setattr(mixers.Prefill, "delta", forget_the_convolution)
     run("demo").assert_fails_with("in Qwen (request 0) and Kimi (request 0)")
+
+
+def test_copying_a_slot_without_a_flush_fails_the_demo(run, light_traffic, monkeypatch):
+    copy = Memory.copy
+
+    def without_flush(self, *places):
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "ring", {})
+            patch.setattr(self, "reset", lambda slot: None)
+            copy(self, *places)
+
+    monkeypatch.setattr(Memory, "copy", without_flush)
+    run("demo").assert_fails_with("in SpeculativeQwen (request 2)")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +136,7 @@ def test_a_serving_fault_that_no_single_call_shows_fails_the_demo(run, light_tra
         ([1.0], [math.nan], math.inf),
         ([math.inf], [-math.inf], math.inf),
         ([1.0], [0.0], math.inf),
+        ([126], [127], math.inf),
     ],
 )
 def test_no_nan_slips_through_the_error_measure(actual, expected, error):

@@ -3,13 +3,13 @@ import torch
 from tests.support import DEVICE, ON_HOPPER
 
 
-def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops):
+def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops, hopper_ops):
     outcome = run("doctor")
     assert outcome.status == 0
     assert torch.__version__ in outcome.out
     for op in native_ops:
         (row,) = outcome.rows(op)
-        if ON_HOPPER and op == "delta_prefill":
+        if op in hopper_ops:
             assert row[1:] == ["hopper", "the", "best"]
         else:
             assert row[1:4] == ["triton" if DEVICE == "cuda" else "torch", "not", "hopper:"]

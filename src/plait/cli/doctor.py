@@ -43,6 +43,10 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     pages = zeros(1, 16, 2, 128), zeros(1, 16, 2, 128), zeros(1, 1, dtype=torch.int32)
     lengths = torch.ones(1, dtype=torch.int32, device=device)
     lse, state = zeros(1, 2, 1, dtype=torch.float32), zeros(1, 2, 128, 128, dtype=torch.float32)
+    slot, records = zeros(1, dtype=torch.int32), [zeros(1, 2, 2, 128, dtype=torch.float32) for _ in "dk"]
+    ring = plait.ReplayRing(records[0], records[1], zeros(1, 2, 2, dtype=torch.float32), torch.zeros_like(slot))
+    # Made by hand, so that a broken delta_verify does not count against delta_commit.
+    drafts = plait.Drafts(ring.d, ring.k, ring.g, torch.tensor([[1, 3]], dtype=torch.int32, device=device), None)
     return {
         "attention": lambda: plait.attention(x, x, x, causal=True),
         "paged_attention": lambda: plait.paged_attention(x, *pages, lengths, causal=True),
@@ -50,6 +54,11 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
         "merge_attention": lambda: plait.merge_attention([x, x], [lse, lse]),
         "delta_prefill": lambda: plait.delta_prefill(x, x, x, per_head, per_head, state),
         "delta_decode": lambda: plait.delta_decode(x[0], x[0], x[0], per_head[0], per_head[0], state),
+        "delta_verify": lambda: plait.delta_verify(x, x, x, per_head, per_head, state),
+        "delta_commit": lambda: plait.delta_commit(state, drafts, slot),
+        "replay_advance": lambda: plait.replay_advance(ring, slot),
+        "replay_flush": lambda: plait.replay_flush(state, ring, slot),
+        "replay_reset": lambda: plait.replay_reset(ring, slot),
         "causal_conv": lambda: plait.causal_conv(x[0], zeros(128, 4)),
         "gated_norm": lambda: plait.gated_norm(x, x, weight),
         "attn_residual": lambda: plait.attn_residual(zeros(1, 128), x[0], weight, weight, nvb=2),

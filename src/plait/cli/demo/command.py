@@ -9,10 +9,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from plait.cli.common import CommandError, best_device, describe_device
-from plait.cli.demo.engine import PAGES, SLOTS, TRAFFIC, Request, serve
-from plait.cli.demo.mixers import PAGE_SIZE, Alone
+from plait.cli.demo.engine import PAGES, SLOTS, Request, serve
+from plait.cli.demo.memory import PAGE_SIZE
+from plait.cli.demo.mixers import Alone
 from plait.cli.demo.probes import CheckingProbe, Probe, relative_error
-from plait.cli.demo.stacks import Kimi, Qwen, Stack
+from plait.cli.demo.stacks import Kimi, Qwen, SpeculativeQwen, Stack
 
 OP_TOLERANCE = 1e-2
 REQUEST_TOLERANCE = 5e-2  # every activation of the stack is rounded to bf16, and the reference's are not
@@ -52,14 +53,21 @@ def _report_requests(console: Console, stack: Stack, requests: list[Request]) ->
     return wrong
 
 
+def _report_speculation(console: Console, requests: list[Request]) -> None:
+    for number, request in enumerate(requests):
+        cached = f", after {request.cached} tokens from the prefix cache" if request.cached else ""
+        console.print(f"Request {number} accepted {', '.join(map(str, request.accepted))} drafts{cached}.")
+    console.print()
+
+
 def demo() -> None:
-    """Serve two small hybrid models, and check every call and request against the float64 reference."""
+    """Serve two small hybrid models, plainly and speculatively, and check it all against the float64 reference."""
     console, device = Console(markup=False, highlight=False), best_device()
-    console.print(f"Serving {len(TRAFFIC)} requests in bf16 on {describe_device(device)}.")
+    console.print(f"Serving requests in bf16 on {describe_device(device)}.")
     console.print(f"They share {SLOTS} state slots and {PAGES} pages of {PAGE_SIZE} tokens, all NaN while unused.\n")
     mismatches = []
     with torch.inference_mode():
-        for stack in (Qwen(device), Kimi(device)):
+        for stack in (Qwen(device), Kimi(device), SpeculativeQwen(device)):
             console.print(stack.name, style="bold")
             cold, warm = CheckingProbe(device), Probe(device)
             with console.status("Compiling and checking"):
@@ -67,6 +75,8 @@ def demo() -> None:
             requests = serve(stack, warm)
             if wrong := _report_ops(console, cold, warm) + _report_requests(console, stack, requests):
                 mismatches.append(f"{type(stack).__name__} ({', '.join(wrong)})")
+            if stack.speculates:
+                _report_speculation(console, requests)
     console.print("first ms includes compilation; warm ms is the median call of a second run.")
     console.print("Errors are the worst relative L2 against the float64 reference.")
     if mismatches:

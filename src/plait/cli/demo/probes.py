@@ -18,7 +18,9 @@ from plait.core.trees import tensors_in
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Relative L2 error. It is infinite unless NaNs and infinities match exactly."""
+    """Relative L2 error. It is infinite unless integers, NaNs and infinities match exactly."""
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else math.inf
     actual, expected = actual.double(), expected.double()
     finite = expected.isfinite()
     if not (actual[finite].isfinite().all() and _same(actual, expected)[~finite].all()):
@@ -49,7 +51,7 @@ class Probe:
 
     @staticmethod
     def _label(op: str, keywords: dict[str, Any]) -> str:
-        return f"{op}+ring" if keywords.get("ring") else op
+        return f"{op}+ring" if op == "delta_decode" and keywords.get("ring") else op
 
     def _call(self, op: str, *arguments: Any, **keywords: Any) -> Any:
         label = self._label(op, keywords)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait import Gate
+from plait import Gate, Norm
 
 HIDDEN = 256
 VOCABULARY = 512
@@ -22,9 +22,7 @@ class Mixers(Protocol):
 
     ops: Any
 
-    def conv(self, layer: "DeltaLayer", x: Tensor) -> Tensor: ...
-
-    def delta(self, layer: "DeltaLayer", q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor: ...
+    def delta(self, layer: "DeltaLayer", qkv: Tensor, g: Tensor, beta: Tensor, norm: Norm) -> Tensor: ...
 
     def attend(self, layer: "AttentionLayer", q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
 
@@ -77,13 +75,13 @@ class DeltaLayer:
         self._in = Projection(weights, HIDDEN, self.channels, value_heads * LINEAR_DIM, dt_bias.numel(), value_heads)
         self._out = Projection(weights, value_heads * LINEAR_DIM, HIDDEN)
 
+    def heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        return qkv.unflatten(-1, (-1, LINEAR_DIM)).split([self.key_heads, self.key_heads, self.value_heads], dim=-2)
+
     def __call__(self, x: Tensor, mixers: Mixers) -> Tensor:
         qkv, z, g, beta = self._in(x)
-        heads = mixers.conv(self, qkv).unflatten(1, (-1, LINEAR_DIM))
-        q, k, v = heads.split([self.key_heads, self.key_heads, self.value_heads], dim=1)
-        mixed = mixers.delta(self, q, k, v, g.unflatten(1, self.gate_shape), beta)
-        normed = mixers.ops.gated_norm(mixed, z.view_as(mixed), self._norm_weight, activation=self._activation)
-        return self._out(normed.flatten(1))[0]
+        norm = Norm(z.unflatten(1, (-1, LINEAR_DIM)), self._norm_weight, activation=self._activation)
+        return self._out(mixers.delta(self, qkv, g.unflatten(1, self.gate_shape), beta, norm).flatten(1))[0]
 
 
 class AttentionLayer:
@@ -106,6 +104,7 @@ class Stack:
 
     name: str
     replay_ring = 0  # the length of the ReplaySSM ring that it decodes with, if any
+    speculates = False
 
     def __init__(self, weights: Weights, linear: list[DeltaLayer], softmax: AttentionLayer) -> None:
         self.linear, self.softmax = linear, softmax
@@ -136,6 +135,12 @@ class Qwen(Stack):
             x = x + layer(norm(x), mixers)
             x = x + mlp(norm(x))
         return norm(x)
+
+
+class SpeculativeQwen(Qwen):
+    name = "Qwen3.5 again: trees of drafts, ReplaySSM and a prefix cache"
+    replay_ring = 8
+    speculates = True
 
 
 class Kimi(Stack):
