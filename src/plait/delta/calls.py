@@ -181,12 +181,3 @@ class ConvCall(NamedTuple):
     cu_seqlens: Tensor | None
     silu: bool
     pad_slot: int
-
-
-class NormCall(NamedTuple):
-    x: Tensor  # [batch, tokens, heads, dim]
-    z: Tensor
-    weight: Tensor  # [dim]
-    out: Tensor
-    eps: float
-    silu: bool  # or else a sigmoid

@@ -1,4 +1,4 @@
-"""The public function of the gated norm that comes after the delta rule."""
+"""The gated norm that comes after the delta rule: its public function, and the general form that a drop-in calls."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from plait.core.checks import Dims
 from plait.core.op import Op
 from plait.delta import checks
-from plait.delta.calls import NormCall
+from plait.delta.dropin_calls import NormCall
 from plait.delta.eager import norm
 
 _NORM = Op(
@@ -48,5 +48,34 @@ def gated_norm(
 
     result = x.new_empty(x.shape) if out is None else out
     x, z, out = [tensor[(None,) * (4 - rank)] for tensor in (x, z, result)]
-    _NORM(NormCall(x, z, weight, out, eps, silu))
+    _NORM(NormCall(x, z, weight, None, out, eps, silu, centered=False, gate_first=False))
     return result
+
+
+def grouped_norm(
+    x: Tensor,
+    z: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    eps: float,
+    activation: Literal["silu", "sigmoid"],
+    centered: bool,
+    gate_first: bool,
+) -> Tensor:
+    """`gated_norm` on [outer, inner, groups, group_size], with a weight and a bias of [groups, group_size].
+
+    `centered` makes it a LayerNorm. With `gate_first` the gate scales x, and not the result.
+    """
+    dims = Dims("grouped_norm")
+    dims.check("x", x, "outer inner groups group_size")
+    dims.optional("z", z, "outer inner groups group_size")
+    dims.check("weight", weight, "groups group_size")
+    dims.optional("bias", bias, "groups group_size")
+    eps, silu = checks.check_norm_options(dims, "", eps, activation)
+    if dims["groups"] == 1:  # a tile's rows then share one load
+        weight, bias = weight[0], None if bias is None else bias[0]
+
+    out = x.new_empty(x.shape)
+    _NORM(NormCall(x, z, weight, bias, out, eps, silu, centered, gate_first))
+    return out
