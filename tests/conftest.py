@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import plait
+from plait.core.shortcut import forget_shortcuts
 from tests.support import DEVICE
 
 if DEVICE == "cpu":
@@ -30,6 +31,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_shortcuts():
+    """Tests patch how kernels are chosen, which a shortcut would not notice."""
+    forget_shortcuts()
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 import plait
 from plait.core.portable.launch import describe
 from plait.core.portable.views import View, fetch, loose_view, store, view
+from plait.core.shortcut import forget_shortcuts
 
 TARGETS = {  # each with the shared memory that one block may use
     "sm80": (GPUTarget("cuda", 80, 32), 166912),
@@ -47,7 +48,7 @@ def stand_in_driver(name):
 
 @contextlib.contextmanager
 def offline(name, backend="triton"):
-    """Yields the list of kernels launched inside the block. None of them runs."""
+    """Yields the list of kernels launched inside the block, less those of shortcuts. None of them runs."""
     launched, run = [], triton.runtime.JITFunction.run
 
     def record(*arguments, **options):
@@ -56,6 +57,7 @@ def offline(name, backend="triton"):
 
     triton.runtime.driver.set_active(stand_in_driver(name))
     describe.cache_clear()
+    forget_shortcuts()
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", record),
         mock.patch("plait.core.op.why_not_triton", return_value=None),

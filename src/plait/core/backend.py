@@ -60,6 +60,18 @@ def is_batch_invariant() -> bool:
     return is_switched_on("PLAIT_BATCH_INVARIANT") if enabled is None else enabled
 
 
+# os.environ.get takes a microsecond to say that a variable is unset, and the dictionary behind it no time.
+_variable = getattr(os.environ, "_data", os.environ).get
+_BACKEND, _INVARIANT, _CHECK = (
+    getattr(os.environ, "encodekey", str)(f"PLAIT_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "CHECK")
+)
+
+
+def settings() -> tuple[object, ...]:
+    """Everything that the user can set to change how a call runs, in a form that is only good for comparing."""
+    return _forced.get(), _invariant.get(), _variable(_BACKEND), _variable(_INVARIANT), _variable(_CHECK)
+
+
 @functools.cache
 def why_not_triton(device: torch.device) -> str | None:
     """The reason that no Triton kernel can run on `device`, if there is one."""

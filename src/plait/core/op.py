@@ -5,7 +5,7 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -16,6 +16,7 @@ from torch import Tensor
 from plait.core.backend import BACKENDS, forced_backend, is_switched_on, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
+from plait.core.tape import current_tape, spoil_tape
 from plait.core.trial import untested_triton, variant_of, why_differs
 
 Call = TypeVar("Call", bound=NamedTuple)
@@ -32,6 +33,7 @@ class Choice(NamedTuple):
 
 
 _choices: ContextVar[list[Choice] | None] = ContextVar("plait_choices", default=None)
+recorded_choices = _choices.get
 
 
 @contextmanager
@@ -56,7 +58,10 @@ def reads_values(device: torch.device) -> bool:
     """Whether boundaries, slots and pages are read back and checked before a kernel runs."""
     if device.type != "cuda":
         return True
-    return is_switched_on("PLAIT_CHECK") and not _is_capturing(device)
+    if not is_switched_on("PLAIT_CHECK"):
+        return False
+    spoil_tape()  # even in a capture, since the next such call may not be in one
+    return not _is_capturing(device)
 
 
 @functools.cache
@@ -121,12 +126,15 @@ class Op(Generic[Call]):
         backend = self._choose(call, device)
         # The torch backend reads the values anyway.
         if self._check_values and (backend == "torch" or reads_values(device)):
+            spoil_tape()
             self._check_values(call)
         if backend == "torch":
+            spoil_tape()
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 self._eager(call)
         else:
-            cast(ModuleType, self._hopper if backend == "hopper" else self._portable).launch(call)
+            with current_tape() or nullcontext():  # PyTorch lifts a mode for as long as an op runs
+                cast(ModuleType, self._hopper if backend == "hopper" else self._portable).launch(call)
             torch.autograd.graph.increment_version(written)
 
     def _check_memory(self, call: Call) -> list[Tensor]:
@@ -144,6 +152,9 @@ class Op(Generic[Call]):
                     continue
                 if (name, other) not in self._in_place or x.stride() != tensors[other].stride():
                     fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
+        if tape := current_tape():
+            tape.operands += tensors.values()
+            tape.written += [tensors[name] for name in written]
         return [tensors[name] for name in written]
 
     def _why_not_hopper(self, call: Call, device: torch.device) -> str | None:
@@ -159,6 +170,8 @@ class Op(Generic[Call]):
         if self._samples is None or (version := untested_triton()) is None:
             return None
         variant = variant_of(call)
+        if variant not in self._verdicts:
+            spoil_tape()
         if variant not in self._verdicts and not _is_capturing(device):
             faults = (why_differs(x, self._writes, hopper.launch, self._portable.launch) for x in self._samples(call))
             self._verdicts[variant] = next(filter(None, faults), None)
@@ -190,4 +203,6 @@ class Op(Generic[Call]):
             _warn_once(f"{self.name} runs on the slow torch backend: {passed_over['triton']}")
         if (choices := _choices.get()) is not None:
             choices.append(Choice(self.name, backend, passed_over))
+        if tape := current_tape():
+            tape.choices.append(Choice(self.name, backend, passed_over))
         return backend

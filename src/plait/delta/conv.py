@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait.core.checks import Dims
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.delta import checks, values
 from plait.delta.calls import ConvCall
 from plait.delta.eager import conv
@@ -21,6 +22,7 @@ _CONV = Op(
 )
 
 
+@shortcut
 def causal_conv(
     x: Tensor,
     weight: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from plait.core.checks import Dims
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.delta import checks
 from plait.delta.dropin_calls import NormCall
 from plait.delta.eager import norm
@@ -21,6 +22,7 @@ _NORM = Op(
 _AXES = {2: "tokens dim", 3: "tokens heads dim", 4: "batch tokens heads dim"}
 
 
+@shortcut
 def gated_norm(
     x: Tensor,
     z: Tensor,

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from plait.core.checks import INDICES, Dims
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.delta import checks, fields, values
 from plait.delta.calls import CommitCall, CursorCall
 from plait.delta.eager import commit, cursors
@@ -46,6 +47,7 @@ def _cursor_call(
     return CursorCall(*cursor, slots, last, paths, reset, dims["L"], dims["slots"], dims["requests"], pad_slot)
 
 
+@shortcut
 def replay_advance(
     ring: ReplayRing, slots: Tensor, *, drafts: Drafts | None = None, last: Tensor | None = None, pad_slot: int = -1
 ) -> None:
@@ -64,6 +66,7 @@ def replay_advance(
     _ADVANCE(_cursor_call(dims, ring, slots, pad_slot, False, last, None if drafts is None else drafts.paths))
 
 
+@shortcut
 def replay_flush(state: Tensor, ring: ReplayRing, slots: Tensor, *, pad_slot: int = -1) -> None:
     """Folds the live records of `slots` into the pool, which then holds their true states.
 
@@ -88,6 +91,7 @@ def replay_flush(state: Tensor, ring: ReplayRing, slots: Tensor, *, pad_slot: in
     )
 
 
+@shortcut
 def replay_reset(ring: ReplayRing, slots: Tensor, *, pad_slot: int = -1) -> None:
     """Drops the records of `slots`, by setting their cursors to 0: after a flush, or when a slot changes owner."""
     _RESET(_cursor_call(Dims("replay_reset"), ring, slots, pad_slot, True, None, None))

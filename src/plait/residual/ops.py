@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait.core.checks import Dims, is_int
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.residual import eager
 from plait.residual.calls import ResidualCall
 
@@ -43,6 +44,7 @@ def _checked_eps(dims: Dims, name: str, eps: float) -> float:
     return float(eps)
 
 
+@shortcut
 def attn_residual(
     prefix: Tensor,
     bank: Tensor,

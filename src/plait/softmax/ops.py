@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from plait.core.checks import INDICES, Dims
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.softmax import checks, eager, indices
 from plait.softmax.calls import AppendCall, AttentionCall, MergeCall
 from plait.softmax.options import AttentionOptions, PagedOptions, SignedWindow, Window
@@ -94,6 +95,7 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[AttentionOptions]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@shortcut
 def attention(
     q: Tensor,
     k: Tensor,
@@ -186,6 +188,7 @@ def paged_attention(
     return_lse: bool,
     **options: Unpack[PagedOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@shortcut
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -235,6 +238,7 @@ def paged_attention(
     )
 
 
+@shortcut
 def append_kv(
     k: Tensor,
     v: Tensor,
@@ -256,6 +260,7 @@ def append_kv(
     _APPEND(AppendCall(_batched(k), _batched(v), k_cache, v_cache, page_table, cache_seqlens, cu_seqlens))
 
 
+@shortcut
 def merge_attention(
     outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait.compat._errors import on_behalf_of
 from plait.core.checks import FLOATS, fail
+from plait.core.shortcut import shortcut
 from plait.delta.ops import delta_decode
 from plait.delta.options import Gate, ReplayRing
 
@@ -39,6 +40,7 @@ class _Packed(NamedTuple):
     ssm_state_indices: Tensor
 
 
+@shortcut
 def fused_recurrent_gated_delta_rule_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,
@@ -56,6 +58,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     return _decode("fused_recurrent_gated_delta_rule_packed_decode", packed, scale, use_qk_l2norm_in_kernel, kda=False)
 
 
+@shortcut
 def fused_recurrent_kda_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,
@@ -75,6 +78,7 @@ def fused_recurrent_kda_packed_decode(
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=True, lower_bound=lower_bound)
 
 
+@shortcut
 def helion_fused_recurrent_kda_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,
@@ -94,6 +98,7 @@ def helion_fused_recurrent_kda_packed_decode(
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=True, lower_bound=lower_bound)
 
 
+@shortcut
 def helion_fused_recurrent_kda_replayssm_decode(
     mixed_qkv: Tensor,
     a: Tensor,
@@ -120,6 +125,7 @@ def helion_fused_recurrent_kda_replayssm_decode(
     return _decode(function, packed, scale, use_qk_l2norm_in_kernel, kda=True, lower_bound=lower_bound, ring=ring)
 
 
+@shortcut
 def fused_recurrent_linear_replayssm_decode(
     mixed_qkv: Tensor,
     a: Tensor,

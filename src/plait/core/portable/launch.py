@@ -11,6 +11,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from plait.core.tape import Launched, current_tape
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -55,7 +57,17 @@ def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: 
     """Launches on the current stream of `device`, whichever device is current. Returns the kernel, if one ran."""
     if 0 in grid:
         return None
-    return _call(lambda *values, **options: compiled[grid](*values, **options), device, *arguments, **constants)
+
+    def launch(*values: Any, **options: Any) -> Any:
+        return compiled[grid](*values, **options)
+
+    if (tape := current_tape()) is None:
+        return _call(launch, device, *arguments, **constants)
+    tape.spoiled |= not torch._C._is_torch_function_mode_enabled()  # or it has missed what came before
+    with torch._C.DisableTorchFunction():  # Triton's scratch is not the call's own allocation
+        binary = _call(launch, device, *arguments, **constants)
+    tape.launches.append(Launched(compiled, binary, grid, device, arguments, constants))
+    return binary
 
 
 class Launch(NamedTuple):
@@ -76,14 +88,18 @@ class Launch(NamedTuple):
 def _call(function: Callable[..., Any], device: torch.device, *arguments: Any, **constants: Any) -> Any:
     if describe(device).capability >= 90:
         constants["launch_pdl"] = True
+    with torch.cuda.device(_ordinal(device)):
+        return with_allocator(device, function, *arguments, enable_fp_fusion=True, **constants)
+
+
+def with_allocator(device: torch.device, function: Callable[..., Any], /, *arguments: Any, **constants: Any) -> Any:
+    """Descriptors made on the device need an allocator, and the caller's own must survive."""
 
     def launch() -> Any:
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-        return function(*arguments, enable_fp_fusion=True, **constants)
+        return function(*arguments, **constants)
 
-    with torch.cuda.device(_ordinal(device)):
-        # Descriptors need an allocator, and the caller's own must survive.
-        return contextvars.copy_context().run(launch)
+    return contextvars.copy_context().run(launch)
 
 
 def ceil_div(size: int, step: int) -> int:
