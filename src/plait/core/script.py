@@ -199,11 +199,11 @@ class _Writer:
         from plait.core.portable import direct  # Triton is there, since the call launched a kernel
 
         tape, device = self.tape, self.tape.launches[0].device
+        if any(launch.device != device or not direct.is_repeatable(launch) for launch in tape.launches):
+            raise _Untraceable
         current_device, current_stream = direct.device_and_stream()
         at_home = device.type != "cuda" or device.index == current_device()
         if not at_home or any(x.device != device for x in tape.allocations):
-            raise _Untraceable
-        if any(launch.device != device or not direct.is_repeatable(launch) for launch in tape.launches):
             raise _Untraceable
 
         intruders = torch.compiler.is_dynamo_compiling, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
