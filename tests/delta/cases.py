@@ -104,31 +104,75 @@ def with_outputs(case, snapshots, rows=None):
     return case | {"chunk_states": nans(rows, *shape, dtype=case["v"].dtype), "snapshot": snapshot}
 
 
-def with_ring(case, records, cursors, flush=None):
-    """A decode whose ring has random live records, and NaN everywhere else."""
+def with_ring(case, records, cursors, flush=None, per_request=False):
+    """A ring with random live records, NaN everywhere else, and cursors out of range for slots that no request has."""
     slots, value_heads, value_dim, key_dim = case["state"].shape
-    key_heads, dtype, channels = case["k"].shape[1], case["state"].dtype, case["g"].shape[2:]
+    key_heads, dtype, channels = case["k"].shape[-2], case["state"].dtype, case["g"].shape[case["beta"].dim() :]
     d, k = (
         nans(slots, value_heads, records, value_dim, dtype=dtype),
         nans(slots, key_heads, records, key_dim, dtype=dtype),
     )
     g = nans(slots, value_heads, records, *channels)
-    for slot, cursor in zip(case["slots"].tolist(), cursors, strict=True):
+    by_slot = dict(zip(case["slots"].tolist(), cursors, strict=True))
+    for slot, cursor in by_slot.items():
         if 0 <= slot < slots and 0 < cursor < records:
             d[slot, :, :cursor] = randn(value_heads, cursor, value_dim)
             k[slot, :, :cursor] = randn(key_heads, cursor, key_dim) * key_dim**-0.5
             g[slot, :, :cursor] = -0.2 * uniform(value_heads, cursor, *channels)
     flush = ints([0] * len(cursors) if flush is None else flush)
-    return case | {"ring": plait.ReplayRing(d, k, g, ints(cursors), flush, per_request=True)}
+    cursor = ints(cursors if per_request else [by_slot.get(slot, 77) for slot in range(slots)])
+    return case | {"ring": plait.ReplayRing(d, k, g, cursor, flush, per_request)}
+
+
+def channel_counts(case):
+    """The convolution's channels for q, k and v."""
+    return [case[name].shape[-2:].numel() for name in "qkv"]
+
+
+def with_conv(case, width=4, history=3):
+    channels, dtype = sum(channel_counts(case)), case["v"].dtype
+    state = randn(len(case["state"]), channels, history, dtype=dtype)
+    return case | {"conv": plait.Conv(randn(channels, width, dtype=dtype) / 2, state, randn(channels, dtype=dtype) / 2)}
+
+
+def with_norm(case, **options):
+    v = case["v"]
+    norm = plait.Norm(randn(*v.shape, dtype=v.dtype), randn(v.shape[-1], dtype=v.dtype), **options)
+    return case | {"norm": norm}
+
+
+def fused(case):
+    return with_norm(with_conv(case))
+
+
+def three_ops(ops, case):
+    """A fused case as a convolution, a prefill and a norm, on `ops`, which is plait or its reference."""
+    conv, norm, batch = (
+        case["conv"],
+        case["norm"],
+        {name: case.get(name) for name in ("cu_seqlens", "slots", "has_state")},
+    )
+    x = torch.cat([case[name].flatten(-2) for name in "qkv"], dim=-1)
+    parts = ops.causal_conv(x, conv.weight, conv.bias, conv.state, **batch).split(channel_counts(case), dim=-1)
+    inputs = {name: part.unflatten(-1, case[name].shape[-2:]) for name, part in zip("qkv", parts, strict=True)}
+    rest = {name: value for name, value in case.items() if name not in ("conv", "norm")}
+    out = ops.delta_prefill(**rest | inputs)
+    return ops.gated_norm(out, norm.z, norm.weight, eps=norm.eps, activation=norm.activation)
+
+
+def map_named(function, value, name=""):
+    """Applies `function(name, tensor)` to every tensor among the arguments. An option's have names like `ring.g`."""
+    if isinstance(value, dict):
+        return {key: map_named(function, each, key) for key, each in value.items()}
+    if isinstance(value, tuple):
+        fields = getattr(value, "_fields", range(len(value)))
+        mapped = [map_named(function, each, f"{name}.{field}") for field, each in zip(fields, value, strict=True)]
+        return getattr(value, "_make", tuple)(mapped)
+    return function(name, value) if isinstance(value, Tensor) else value
 
 
 def map_tensors(function, value):
-    """Applies `function` to every tensor among the arguments, those inside a gate, ring or snapshot too."""
-    if isinstance(value, dict):
-        return {name: map_tensors(function, each) for name, each in value.items()}
-    if isinstance(value, tuple):
-        return type(value)(*(map_tensors(function, each) for each in value))
-    return function(value) if isinstance(value, Tensor) else value
+    return map_named(lambda name, x: function(x), value)
 
 
 def cloned(case):
@@ -137,10 +181,28 @@ def cloned(case):
 
 def named_tensors(case):
     found = {}
-    for name, value in case.items():
-        fields = value._asdict() if isinstance(value, tuple) else {"": value}
-        found |= {f"{name}.{field}".rstrip("."): x for field, x in fields.items() if isinstance(x, Tensor)}
+    map_named(found.setdefault, case)
     return found
+
+
+def replaced(case, tensors):
+    """The case with other tensors under some of its names."""
+    return map_named(tensors.get, case)
+
+
+def is_per_request(name):
+    """Of a batch that is not packed, and whose cursors go by slot."""
+    per_token = ("q", "k", "v", "g", "beta", "norm.z", "parents", "snapshots", "conv_snapshots")
+    return name in (*per_token, "slots", "last", "ring.flush") or name.startswith("drafts.")
+
+
+def is_per_slot(name):
+    return name in ("state", "conv.state", "conv_state", "ring.d", "ring.k", "ring.g", "ring.cursor")
+
+
+def only_requests(case, requests):
+    """A copy with these requests of the batch, and all of its pools."""
+    return map_named(lambda name, x: x[requests] if is_per_request(name) else x.clone(), case)
 
 
 def same(a, b):
@@ -163,6 +225,9 @@ def assert_same_effects(case, expected, before, tolerance):
         if not changed.any():
             assert same(x, old).all(), f"{name} changed"
             continue
+        if not x.is_floating_point():
+            assert x.tolist() == want.tolist(), name
+            continue
         written_rows = changed.flatten(1).any(1)
         assert same(x, old)[~written_rows].all(), f"a row of {name} changed"
         for row in written_rows.nonzero().flatten().tolist():
@@ -183,22 +248,35 @@ def check(op, case, function=None, oracle=None):
     return out
 
 
-def check_poisoned(op, case, request, rows, oracle=None):
-    """`request`, whose outputs are `rows`, must have the effects of padding, which are none."""
-    # Each tensor is followed by a row that would show a write just beyond its end.
-    case = map_tensors(lambda x: torch.cat([x, torch.ones_like(x[:1])])[:-1], case)
-    before, expected = cloned(case), cloned(case)
+def guarded(case):
+    """A copy in which each tensor is followed by a row that would show a write just beyond its end."""
+    return map_tensors(lambda x: torch.cat([x, torch.ones_like(x[:1])])[:-1], case)
+
+
+def assert_guards_intact(case):
+    for name, x in named_tensors(case).items():
+        assert (x._base[-1] == 1).all(), f"wrote beyond {name}"
+
+
+def as_padding(case, request):
+    """The arguments that change when `request` becomes padding."""
     harmless = {"slots": case["slots"].index_fill(0, ints([request], torch.int64), -1)}
     if "cu_seqlens" in case:
         harmless["cu_seqlens"] = case["cu_seqlens"].clamp(max=len(case["v" if "v" in case else "x"]))
-    want = (oracle or getattr(reference, op.__name__))(**expected | harmless)
+    return harmless
+
+
+def check_poisoned(op, case, request, rows, oracle=None):
+    """`request`, whose outputs are `rows`, must have the effects of padding, which are none."""
+    case = guarded(case)
+    before, expected = cloned(case), cloned(case)
+    want = (oracle or getattr(reference, op.__name__))(**expected | as_padding(case, request))
     out = op(**case)
     assert out[rows].isnan().all()
     out[rows] = 0
     assert_close(out, want)
     assert_same_effects(case, expected, before, 1e-2)
-    for name, x in named_tensors(case).items():
-        assert (x._base[-1] == 1).all(), f"wrote beyond {name}"
+    assert_guards_intact(case)
 
 
 def capture(op, case):

@@ -1,4 +1,4 @@
-"""Runs the prefill tests on `hopper` too, at its head size.
+"""Runs the prefill and decode tests on `hopper` too, at its head size.
 
 The fixtures that choose a backend all offer it. A test takes the offer if it or its module is marked `gluon_too`, whose
 keywords list the values that a parameter may then have, and unless it is marked `no_gluon`. Neither mark says "hopper",
@@ -14,7 +14,7 @@ import torch
 import plait
 from plait.core.op import record_choices
 from tests.delta import cases
-from tests.delta.cases import conv_case, decode_case, norm_case, prefill_case, with_outputs, with_ring
+from tests.delta.cases import conv_case, decode_case, fused, norm_case, prefill_case, with_outputs, with_ring
 from tests.support import HOPPER, ON_HOPPER
 
 # A typical call of each op, for the promises that they all make.
@@ -23,6 +23,7 @@ TYPICAL = {
     "kda prefill": (plait.delta_prefill, lambda: prefill_case("kda bounded", [70, 9])),
     "decode": (plait.delta_decode, lambda: decode_case("gdn softplus", 2)),
     "replay": (plait.delta_decode, lambda: with_ring(decode_case("kda bounded", 2), 4, [3, 1])),
+    "fused": (plait.delta_decode, lambda: with_ring(fused(decode_case("kda bounded", 2)), 4, [1, 3])),
     "conv": (plait.causal_conv, lambda: conv_case([70, 9])),
     "norm": (plait.gated_norm, lambda: norm_case(5, 4, 40)),
 }
@@ -50,7 +51,7 @@ def _is_wanted(item):
     mark = item.get_closest_marker("gluon_too")
     if mark is None or item.get_closest_marker("no_gluon"):
         return False
-    allowed = {"typical": ["gdn prefill", "kda prefill"]} | mark.kwargs
+    allowed = {"typical": ["gdn prefill", "kda prefill", "decode", "replay", "fused"]} | mark.kwargs
     return all(parameters[name] in values for name, values in allowed.items() if name in parameters)
 
 
@@ -71,11 +72,12 @@ def _running_on(name, monkeypatch):
     monkeypatch.setattr(cases, "USUAL", cases.SQUARE)
     if name == "hopper whole":
         monkeypatch.setattr("plait.delta.hopper.prefill.paired_entries", lambda *_: range(0))
+        monkeypatch.setattr("plait.delta.hopper.decode.is_small", lambda *_, **__: False)
     with record_choices() as choices:
         yield "hopper"
-    prefills = [choice for choice in choices if choice.op == "delta_prefill"]
-    assert not {choice.passed_over["hopper"] for choice in prefills if choice.passed_over}
-    assert any(choice.backend == "hopper" for choice in prefills), "no call ran on hopper"
+    watched = [choice for choice in choices if choice.op in ("delta_prefill", "delta_decode")]
+    assert not {choice.passed_over["hopper"] for choice in watched if choice.passed_over}
+    assert any(choice.backend == "hopper" for choice in watched), "no call ran on hopper"
 
 
 @pytest.fixture(params=["torch", "triton", *HOPPER])

@@ -79,13 +79,14 @@ def test_graph_replays_with_new_lengths_and_slots(rule, lengths, kernels):
         check_replay(plait.delta_prefill, case, changes)
 
 
-@pytest.mark.no_gluon
 @pytest.mark.gpu
 def test_decode_graph_replays_with_new_slots_and_cursors(kernels):
     check_replay(plait.delta_decode, cases.decode_case("gdn softplus", 3), {"slots": ints([4, -1, 0])})
-    case = cases.with_ring(cases.decode_case("kda bounded", 3), 4, [3, 3, 3])
-    changes = {"slots": ints([1, -1, 3]), "ring.cursor": ints([1, 0, 2]), "ring.flush": ints([1, 0, 0])}
-    check_replay(plait.delta_decode, case, changes)
+    case, changes = cases.decode_case("kda bounded", 3), {"slots": ints([1, -1, 3]), "ring.flush": ints([1, 0, 0])}
+    by_request = cases.with_ring(case, 4, [3, 3, 3], per_request=True)
+    check_replay(plait.delta_decode, cloned(by_request), changes | {"ring.cursor": ints([1, 0, 2])})
+    by_slot = cases.with_ring(cases.fused(case), 4, [3, 3, 3])
+    check_replay(plait.delta_decode, by_slot, changes | {"ring.cursor": ints([9, 1, 9, 2, 9])})
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from tests.delta import cases
 from tests.delta.cases import FINAL, MODEL_SIZES, NAN, RAW, check, decode_case, with_ring
 from tests.support import TOLERANCE, assert_close, ints
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too(heads=[cases.SQUARE])]
 
 
 def check_decode(case):
@@ -50,6 +50,7 @@ def test_bf16_pool_and_int64_indices():
     check_decode(case | {"ring": ring._replace(cursor=ring.cursor.long(), flush=ring.flush.bool())})
 
 
+@pytest.mark.no_gluon
 @pytest.mark.parametrize("processors", [1, 8, 1000], ids=["crowded", "busy", "idle"])
 @pytest.mark.parametrize("value_dim", [44, 56])  # the last program has part of a tile, or fewer tiles
 def test_every_choice_of_tiles(processors, value_dim, monkeypatch):
@@ -60,9 +61,31 @@ def test_every_choice_of_tiles(processors, value_dim, monkeypatch):
     check_decode(with_ring(case, 4, [0, 1, 2, 3]))
 
 
+@pytest.mark.parametrize(("rule", "records"), [("gdn softplus", 32), ("kda bounded", 32), ("kda bounded", 11)])
+def test_longer_rings(rule, records):
+    check_decode(with_ring(decode_case(rule, 4), records, [1, records // 2 + 1, records - 2, records - 1]))
+
+
+@pytest.mark.no_gluon
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 def test_a_ring_too_long_for_one_warp(rule):
     check_decode(with_ring(decode_case(rule, 3, heads=cases.Heads(1, 2, 128, 12)), 50, [0, 30, 49]))
+
+
+@pytest.mark.parametrize("per_request", [False, True])
+def test_cursors_go_by_slot_or_by_request(per_request):
+    # With as many slots as requests, a cursor taken the other way is in range, and wrong.
+    case = decode_case("kda bounded", 3, slots=[2, 0, 1]) | {"state": cases.pool(3)}
+    check_decode(with_ring(case, 4, [1, 2, 3], flush=[1, 0, 0], per_request=per_request))
+
+
+@pytest.mark.parametrize(
+    ("pool_dtype", "ring_dtype"), [(torch.float32, torch.bfloat16), (torch.float16, torch.float32)], ids=str
+)
+def test_a_ring_in_another_dtype_than_the_pool(pool_dtype, ring_dtype):
+    case = with_ring(decode_case("kda bounded", 3), 4, [0, 2, 3])
+    d, k = (x.to(ring_dtype) for x in case["ring"][:2])
+    check_decode(cases.replaced(case, {"state": case["state"].to(pool_dtype), "ring.d": d, "ring.k": k}))
 
 
 def test_beta_up_to_two():
@@ -86,7 +109,8 @@ def test_padding_touches_no_slot(slots, pad_slot):
     for name in ("q", "k", "v", "g", "beta"):
         case[name][1] = NAN
     check_decode(case)
-    check_decode(with_ring(case, 4, [1, 99, 3, -5], flush=[0, 1, 0, 1]))
+    for per_request in (False, True):
+        check_decode(with_ring(case, 4, [1, 99, 3, -5], flush=[0, 1, 0, 1], per_request=per_request))
 
 
 def test_no_requests():
@@ -126,7 +150,7 @@ def test_ring_cycles_follow_the_plain_recurrence(rule, records, dtype, pool_dtyp
         # Request 1 is put out of step with request 0, and both end with their states in the pool.
         ring.flush.copy_(ints([step == steps - 1, step in (1, steps - 1)]))
         assert_close(plait.delta_decode(**case | token), reference.delta_decode(**case | token | plain))
-        ring.cursor.copy_(torch.where(ring.flush != 0, 0, (ring.cursor + 1) % records))
+        plait.replay_advance(ring, case["slots"])
     assert_close(case["state"][1:3], plain["state"][1:3], TOLERANCE[dtype])
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import plait
-from tests.delta import cases
+from tests.delta import cases, draft_cases
 from tests.delta.cases import Heads, check, cloned
 from tests.delta.long_cases import check_long, long_case
 from tests.layouts import same_bits
-from tests.support import DEVICE, boundaries
+from tests.support import DEVICE, boundaries, ints
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -18,6 +18,7 @@ RULES = pytest.mark.parametrize("rule", ["gdn", "kda bounded", "kda"])
 PER_TOKEN = ("q", "k", "v", "g", "beta", "x")
 # On a GPU: long enough to be split outside this mode, and enough requests to fill it.
 LONG, MANY = (2100, 150) if DEVICE == "cuda" else (200, 14)
+DECODE_HEADS = Heads(2, 4, 128, 128) if DEVICE == "cuda" else None
 
 
 @pytest.fixture(autouse=True)
@@ -79,26 +80,75 @@ def test_prompt_resumed_from_a_snapshot(rule):
     assert same_bits(case["state"], plain["state"])
 
 
-@pytest.mark.parametrize("pool", ["fp32", "bf16", "key first", "ring"])
+def check_any_requests(step, case):
+    """`step(case)` returns its results, which have a row for each request."""
+    whole = cloned(case)
+    expected = step(whole)
+    assert all(x.isfinite().all() for x in expected)
+    for requests in ([2], [3], list(range(MANY // 4, -1, -1))):
+        batch = cases.only_requests(case, requests)
+        for x, want in zip(step(batch), expected, strict=True):
+            assert same_bits(x, want[requests]), f"a result differs in {requests}"
+        slots, wanted = batch["slots"], cases.named_tensors(whole)
+        for name, x in cases.named_tensors(batch).items():
+            assert not cases.is_per_slot(name) or same_bits(x[slots], wanted[name][slots]), (
+                f"{name} differs in {requests}"
+            )
+
+
+def with_every_cursor(case):
+    return cases.with_ring(case, 4, [request % 4 for request in range(MANY)])
+
+
+@pytest.mark.gluon_too(pool=["fp32", "bf16", "ring", "fused", "fused ring"])
+@pytest.mark.parametrize("pool", ["fp32", "bf16", "key first", "ring", "fused", "fused ring"])
 @pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 def test_decode_alone_and_in_any_batch(rule, pool):
-    case = cases.decode_case(rule, MANY, heads=Heads(2, 4, 128, 128) if DEVICE == "cuda" else None)
+    case = cases.decode_case(rule, MANY, heads=DECODE_HEADS)
     if pool == "bf16":
         case["state"] = case["state"].bfloat16()
     elif pool == "key first":
         case["state"] = case["state"].mT.contiguous().mT
-    elif pool == "ring":
-        case = cases.with_ring(case, 4, [request % 4 for request in range(MANY)])
-    whole = cloned(case)
-    expected = check(plait.delta_decode, whole)
-    for requests in ([2], [3], list(range(MANY // 4, -1, -1))):
-        batch = cloned(case) | {name: case[name][requests] for name in (*PER_TOKEN, "slots") if name in case}
-        written = [(batch["state"], whole["state"])]
-        if ring := batch.get("ring"):
-            batch["ring"] = ring._replace(cursor=ring.cursor[requests], flush=ring.flush[requests])
-            written += zip(ring[:3], whole["ring"][:3], strict=True)
-        assert same_bits(plait.delta_decode(**batch), expected[requests])
-        assert all(same_bits(x[batch["slots"]], want[batch["slots"]]) for x, want in written)
+    case = cases.fused(case) if "fused" in pool else case
+    case = with_every_cursor(case) if "ring" in pool else case
+    check(plait.delta_decode, cloned(case))
+    check_any_requests(lambda case: [plait.delta_decode(**case)], case)
+
+
+def speculative_batch(rule, ring):
+    trees = [draft_cases.TREES[request % 3] for request in range(MANY)]
+    case = cases.fused(draft_cases.verify_case(rule, trees, heads=DECODE_HEADS))
+    case["last"] = ints([request % 5 for request in range(MANY)])
+    return with_every_cursor(case) if ring else case
+
+
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
+def test_verify_commit_and_advance_alone_and_in_any_batch(rule, ring):
+    def step(case):
+        out, drafts = draft_cases.speculate(**case)
+        return [out, *drafts]
+
+    check_any_requests(step, speculative_batch(rule, ring))
+
+
+def test_packed_verify_and_its_snapshots_alone_and_in_any_batch():
+    def step(case):
+        lengths = (case.pop("last") + 1).tolist()
+        out, _ = plait.delta_verify(**draft_cases.pack(case, lengths))
+        return [torch.stack([rows[-1] for rows in out.split(lengths)]), case["snapshots"].nan_to_num()]
+
+    check_any_requests(step, draft_cases.with_snapshots(speculative_batch("kda bounded", ring=True)))
+
+
+@pytest.mark.parametrize("rule", cases.FINAL)
+def test_flush_and_reset_alone_and_in_any_batch(rule):
+    def step(case):
+        plait.replay_flush(case["state"], case["ring"], case["slots"])
+        plait.replay_reset(case["ring"], case["slots"])
+        return [case["state"][case["slots"]]]
+
+    check_any_requests(step, with_every_cursor(cases.decode_case(rule, MANY, heads=DECODE_HEADS)))
 
 
 def test_conv_alone_and_in_any_batch():

@@ -1,11 +1,13 @@
 """Every op takes any strides, and writes through views into the caller's storage."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings, strategies
 
 import plait
-from tests.delta import cases
+from tests.delta import cases, draft_cases
 from tests.delta.cases import Heads, check, decode_case, map_tensors, prefill_case
 from tests.support import DEVICE, randn
 
@@ -13,6 +15,7 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too]
 
 # On a GPU each example may be a new compilation.
 FEW = settings(max_examples=3 if DEVICE == "cpu" else 2)
+ANY_POOL = pytest.mark.gluon_too(typical=["gdn prefill", "kda prefill"])  # the Gluon decode needs contiguous rows
 
 
 def one_of_each(rule, heads, **options):
@@ -20,26 +23,60 @@ def one_of_each(rule, heads, **options):
     yield plait.delta_decode, decode_case(rule, 2, slots=[2, 0], heads=heads, **options)
 
 
-def count_nans_around(view):
-    return view._base.isnan().sum() - view.isnan().sum()
+@contextlib.contextmanager
+def gaps_left_alone(case):
+    def count_filler(x):
+        return int((x.isnan() if x.is_floating_point() else x == 1).sum())
+
+    def count_gaps():
+        return {name: count_filler(x._base) - count_filler(x) for name, x in cases.named_tensors(case).items()}
+
+    before = count_gaps()
+    yield
+    assert count_gaps() == before
 
 
+@ANY_POOL
 def test_gaps_along_every_axis_are_left_alone(typical):
     op, case = typical
     case = map_tensors(cases.spaced, case)
-    views, out = list(cases.named_tensors(case).values()), {}
-    if op is not plait.causal_conv:
-        out["out"] = cases.spaced(case["v" if "v" in case else "x"])
-    gaps = [count_nans_around(view) for view in [*views, *out.values()]]
-    check(op, case, lambda **case: op(**case, **out))
-    assert [count_nans_around(view) for view in [*views, *out.values()]] == gaps
+    out = {} if op is plait.causal_conv else {"out": cases.spaced(case["v" if "v" in case else "x"])}
+    with gaps_left_alone(case | out):
+        check(op, case, lambda **case: op(**case, **out))
 
 
+@ANY_POOL
 @FEW
 @given(random=strategies.randoms(use_true_random=True))
 def test_random_strides(typical, random):
     op, case = typical
     check(op, map_tensors(lambda x: random.choice([torch.clone, cases.spaced, cases.axes_reversed])(x), case))
+
+
+@pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
+def test_decode_with_gaps_everywhere_but_in_the_rows_of_its_pool_and_ring(rule):
+    def lay_out(name, x):
+        if name not in ("state", "ring.d", "ring.k", "ring.g"):
+            return cases.spaced(x)
+        larger = x.new_full([size + 1 for size in x.shape[:-1]] + [x.shape[-1] + 16], cases.NAN)
+        return larger[tuple(map(slice, x.shape))].copy_(x)
+
+    case = cases.with_ring(cases.fused(decode_case(rule, 3)), 4, [0, 2, 3])
+    case, out = cases.map_named(lay_out, case), cases.spaced(case["v"])
+    with gaps_left_alone(case | {"out": out}):
+        check(plait.delta_decode, case, lambda **case: plait.delta_decode(**case, out=out))
+
+
+@pytest.mark.no_gluon
+@pytest.mark.parametrize("name", draft_cases.TYPICAL)
+def test_speculation_and_ring_upkeep(name):
+    op, case = draft_cases.typical(name)
+    if op is plait.delta_verify:
+        case |= {"out": torch.zeros_like(case["v"]), "drafts": draft_cases.room_for(case)}
+    draft_cases.check_any(op, map_tensors(cases.axes_reversed, cases.cloned(case)))
+    case = map_tensors(cases.spaced, case)
+    with gaps_left_alone(case):
+        draft_cases.check_any(op, case)
 
 
 @pytest.mark.no_gluon

@@ -8,12 +8,13 @@ import torch
 
 import plait
 from plait import reference
-from tests.delta import cases
+from tests.delta import cases, draft_cases
 from tests.delta.cases import Heads, check
 from tests.support import DEVICE, assert_close, boundaries, ints
 
 PER_TOKEN = ("q", "k", "v", "g", "beta", "x")
 ROWS = 262_144  # this many rows of 8,192 elements end at 2**31
+ROW_BYTES = 2**20  # room for one row of every tensor of a small case
 
 
 def noise(*shape, dtype=torch.bfloat16):
@@ -62,6 +63,68 @@ def test_slot_4096_with_32_heads(rule, full):
     check_sampled(plait.delta_decode, decode, [0, 1])
     # A flush of an empty ring is a plain step.
     check_sampled(plait.delta_decode, decode, [0, 1], ring=cases.with_ring(decode, 4, [0, 0], flush=[1, 1])["ring"])
+
+
+def far_apart(case, memory):
+    """Moves each batch and pool into `memory`, with rows so far apart that the third is past 32 bits at full size."""
+    stride, free = (len(memory) - ROW_BYTES) // 8, 0  # the third row of fp32 starts 8 strides' worth of bytes in
+
+    def move(name, x):
+        nonlocal free
+        if not (cases.is_per_request(name) or cases.is_per_slot(name)):
+            return x
+        start, free = free, free + 1024 * (1 + x[0].nbytes // 1024)
+        return memory[start:].view(x.dtype).as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x)
+
+    return cases.map_named(move, case)
+
+
+def roomy_memory(full):
+    return torch.empty(8 * (2**30 if full else ROW_BYTES) + ROW_BYTES, dtype=torch.uint8, device=DEVICE)
+
+
+def three_slots(case):
+    return case | {"state": case["state"][:3], "slots": ints([1, 0, 2])}
+
+
+@pytest.mark.gluon_too
+def test_fused_decode_with_rows_beyond_32_bits(full):
+    memory = roomy_memory(full)
+    for rule, cursors in (("gdn softplus", [0, 3, 2]), ("kda bounded", [0, 3, 2]), ("kda bounded", [0, 2, 3])):
+        case = cases.with_ring(cases.fused(three_slots(cases.decode_case(rule, 3))), 4, cursors)
+        check(plait.delta_decode, far_apart(case, memory))
+
+
+def test_speculation_with_rows_beyond_32_bits(full):
+    memory = roomy_memory(full)
+    case = draft_cases.with_everything(three_slots(draft_cases.verify_case("kda bounded")), cursors=[0, 3, 1])
+    draft_cases.check_verify(far_apart(case | {"drafts": draft_cases.room_for(case)}, memory))
+    for last in (1, 4):  # the last request appends, and then flushes
+        commit = draft_cases.commit_case(case, [2, 0, last])
+        draft_cases.check_effects(plait.delta_commit, far_apart(commit, memory))
+    draft_cases.check_effects(plait.replay_advance, far_apart(draft_cases.for_op(plait.replay_advance, commit), memory))
+    draft_cases.check_effects(plait.replay_flush, far_apart(draft_cases.for_op(plait.replay_flush, commit), memory))
+
+
+def test_speculation_of_more_requests_than_a_grid_axis_holds(full):
+    def serve(ops, case):
+        out, _ = draft_cases.speculate(ops, **case)
+        cursors = case["ring"].cursor.clone()
+        ops.replay_flush(case["state"], case["ring"], case["slots"])
+        ops.replay_reset(case["ring"], case["slots"])
+        return out, case["state"], case["conv"].state, cursors, case["ring"].cursor
+
+    def repeated(name, x):
+        copies = 22_000 if full else 2
+        return x.repeat(copies, *[1] * (x.dim() - 1)) if cases.is_per_request(name) or cases.is_per_slot(name) else x
+
+    case = draft_cases.verify_case("kda bounded", slots=[0, 1, 2]) | {"state": cases.pool(3), "last": ints([4, 1, 2])}
+    case = cases.with_ring(cases.fused(case), 4, [1, 0, 1])
+    many = cases.map_named(repeated, case)
+    many["slots"] = ints(list(range(len(many["q"]))))
+    for x, want in zip(serve(plait, many), serve(reference, case), strict=True):
+        for rows in (x[:3], x[-3:]):
+            assert_close(rows, want, 1e-2)
 
 
 def test_conv_slot_beyond_32_bits(full):

@@ -9,9 +9,10 @@ import plait
 from plait import reference
 from tests.delta import cases
 from tests.delta.cases import FINAL, SQUARE, check, decode_case, prefill_case, uniform, with_ring
-from tests.support import assert_close, randn
+from tests.delta.draft_cases import verify_case
+from tests.support import assert_close, ints, randn
 
-pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too(path=["prefill"])]
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too]
 
 
 @pytest.mark.parametrize("g", [0, -3, -5, -20, -100, -math.inf])
@@ -111,7 +112,6 @@ def test_values_beyond_the_range_of_fp16(rule, size, has_state):
     check(plait.delta_prefill, case | {"v": size * case["v"], "state": size * case["state"]})
 
 
-@pytest.mark.no_gluon
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_decode_of_values_beyond_the_range_of_fp16(size):
     case = decode_case("kda bounded", 2)
@@ -150,7 +150,6 @@ def test_unnormalised_fp16_keys_down_to_zero(rule):
     check(plait.delta_prefill, case | {"normalize_qk": False})
 
 
-@pytest.mark.no_gluon
 @pytest.mark.parametrize("rule", FINAL)
 def test_replay_of_records_with_strong_decay(rule):
     case = with_ring(decode_case(rule, 3), 4, [3, 2, 3])
@@ -159,10 +158,16 @@ def test_replay_of_records_with_strong_decay(rule):
     check(plait.delta_decode, case)
 
 
+def verify_and_commit(**case):
+    plait.delta_commit(case["state"], plait.delta_verify(**case)[1], ints([0]), slots=case["slots"])
+
+
 def one_token(path, rule, heads=None):
     """An op, and the arguments that take one token through it and leave the state in slot 1."""
     if path == "prefill":
         return plait.delta_prefill, prefill_case(rule, [1], heads=heads)
+    if path == "verify":
+        return verify_and_commit, verify_case(rule, [[-1]], heads=heads)
     case = decode_case(rule, 1, heads=heads)
     return plait.delta_decode, with_ring(case, 4, [0], flush=[1]) if path == "replay" else case
 
@@ -174,7 +179,9 @@ def applied_log_decay(op, case):
     return case["state"][1].log()
 
 
-PATHS = pytest.mark.parametrize("path", ["prefill", "decode", "replay"])
+PATHS = pytest.mark.parametrize(
+    "path", ["prefill", "decode", "replay", pytest.param("verify", marks=pytest.mark.no_gluon)]
+)
 
 
 @PATHS
@@ -199,7 +206,7 @@ def test_beta_is_not_rounded_to_bf16(path):
     case["state"].zero_()
     case["beta"].fill_(0.5)
     case["k"].zero_()[..., 0] = 1
-    v = case["v"].copy_(randn(*case["v"].shape))[0].float()
+    v = case["v"].copy_(randn(*case["v"].shape)).flatten(0, -2).float()
     op(**case)
     # The state's first column is beta * v. A fit over all of v averages out the rounding of single products.
     beta = (case["state"][1, :, :, 0] * v).sum() / v.square().sum()

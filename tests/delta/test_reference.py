@@ -11,9 +11,12 @@ from tests.delta import cases
 from tests.support import assert_close
 
 
-@pytest.mark.parametrize("name", ["delta_prefill", "delta_decode", "causal_conv", "gated_norm"])
-def test_signature_is_the_native_one_less_out(name):
-    native = [each for each in inspect.signature(getattr(plait, name)).parameters.values() if each.name != "out"]
+@pytest.mark.parametrize(
+    "name", [name for name in plait.__all__ if name.startswith(("delta", "replay", "causal", "gated"))]
+)
+def test_signature_is_the_native_one_less_its_outputs(name):
+    outputs = ("out", "drafts") if name == "delta_verify" else ("out",)
+    native = [each for each in inspect.signature(getattr(plait, name)).parameters.values() if each.name not in outputs]
     assert list(inspect.signature(getattr(reference, name)).parameters.values()) == native
 
 
