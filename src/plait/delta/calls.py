@@ -101,8 +101,11 @@ class CommitCall(NamedTuple):
     conv_state: Tensor | None
     snapshots: Tensor | None
     conv_snapshots: Tensor | None
-    requests: int
     pad_slot: int
+
+    @property
+    def requests(self) -> int:
+        return len(next(x for x in (self.drafts_paths, self.slots) if x is not None))
 
 
 class VerifyCall(NamedTuple):
@@ -151,7 +154,7 @@ class VerifyCall(NamedTuple):
         """What fills the snapshots, once the drafts are written."""
         shared: dict[str, Any] = {name: getattr(self, name, None) for name in CommitCall._fields}
         conv_state = None if self.conv_snapshots is None else self.conv_state
-        return CommitCall(**shared)._replace(conv_state=conv_state, requests=len(self.drafts_paths))
+        return CommitCall(**shared)._replace(conv_state=conv_state)
 
 
 class CursorCall(NamedTuple):

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from plait.core.checks import Dims
 from plait.core.op import Op
+from plait.core.shortcut import shortcut
 from plait.delta import checks, fields, samples, values
 from plait.delta.calls import DecodeCall, PrefillCall, chunk_count
 from plait.delta.eager import decode, prefill
@@ -28,9 +29,12 @@ _DECODE = Op(
     check_values=values.check_decode,
     eager=decode.launch,
     portable="plait.delta.portable.decode",
+    hopper="plait.delta.hopper.decode",
+    samples=samples.decodes_like,
 )
 
 
+@shortcut
 def delta_prefill(
     q: Tensor,
     k: Tensor,
@@ -115,6 +119,7 @@ def delta_prefill(
     return result
 
 
+@shortcut
 def delta_decode(
     q: Tensor,
     k: Tensor,

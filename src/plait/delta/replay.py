@@ -5,7 +5,7 @@ from torch import Tensor
 from plait.core.checks import INDICES, Dims
 from plait.core.op import Op
 from plait.core.shortcut import shortcut
-from plait.delta import checks, fields, values
+from plait.delta import checks, fields, samples, values
 from plait.delta.calls import CommitCall, CursorCall
 from plait.delta.eager import commit, cursors
 from plait.delta.options import Drafts, ReplayRing
@@ -17,6 +17,8 @@ _FLUSH = Op(
     check_values=values.check_commit,
     eager=commit.launch,
     portable="plait.delta.portable.commit",
+    hopper="plait.delta.hopper.commit",
+    samples=samples.commits_like,
 )
 _ADVANCE, _RESET = (
     Op(
@@ -85,7 +87,6 @@ def replay_flush(state: Tensor, ring: ReplayRing, slots: Tensor, *, pad_slot: in
             conv_state=None,
             snapshots=None,
             conv_snapshots=None,
-            requests=dims["requests"],
             pad_slot=pad_slot,
         )
     )

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from plait.core.checks import INDICES, Dims
 from plait.core.op import Op
-from plait.delta import checks, fields, values
+from plait.core.shortcut import shortcut
+from plait.delta import checks, fields, samples, values
 from plait.delta.calls import MAX_DRAFTS, CommitCall, VerifyCall
 from plait.delta.eager import commit, verify
 from plait.delta.options import BetaGate, Conv, Drafts, Gate, Norm, ReplayRing
@@ -17,6 +18,8 @@ _VERIFY = Op(
     check_values=values.check_verify,
     eager=verify.launch,
     portable="plait.delta.portable.verify",
+    hopper="plait.delta.hopper.verify",
+    samples=samples.verifies_like,
 )
 _COMMIT = Op(
     "delta_commit",
@@ -25,6 +28,8 @@ _COMMIT = Op(
     check_values=values.check_commit,
     eager=commit.launch,
     portable="plait.delta.portable.commit",
+    hopper="plait.delta.hopper.commit",
+    samples=samples.commits_like,
 )
 
 
@@ -67,6 +72,7 @@ def _room_for_drafts(dims: Dims, given: Drafts | None, v: Tensor, per_channel: b
     )
 
 
+@shortcut
 def delta_verify(
     q: Tensor,
     k: Tensor,
@@ -151,6 +157,7 @@ def delta_verify(
     return result, drafts
 
 
+@shortcut
 def delta_commit(
     state: Tensor,
     drafts: Drafts,
@@ -190,7 +197,6 @@ def delta_commit(
             conv_state=conv_state,
             snapshots=None,
             conv_snapshots=None,
-            requests=dims["requests"],
             pad_slot=pad_slot,
         )
     )

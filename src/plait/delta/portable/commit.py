@@ -4,6 +4,8 @@ A program takes one head of one request, and a share of its convolution's channe
 ring, and for snapshots there is a program for each draft. The floor is one read and one write of each flushed state.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -34,54 +36,47 @@ _WARPS = 4
 
 
 @triton.jit
-def _move_window(
+def move_window(
     x: View,
     source: View,
     target: View,
     index: tl.tuple,
-    request: tl.tensor,
-    slot: tl.tensor,
-    head: tl.tensor,
-    path: tl.tensor,
-    SIZES: tl.constexpr,
+    choice: tl.tuple,
+    channels: tl.tensor,
+    places: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> None:
-    """This head's share of the channels, from source[slot] to target[index]."""
-    CHANNELS: tl.constexpr = SIZES[0]
-    HISTORY: tl.constexpr = SIZES[1]
-    BC: tl.constexpr = SIZES[2]
-    BH: tl.constexpr = SIZES[3]
-    channels, places = head * BC + tl.arange(0, BC)[None, :], tl.arange(0, BH)[:, None]
-    step, kept = count_drafts(path) - HISTORY + places, (places < HISTORY) & (channels < CHANNELS)
-    old = load(source, (slot, channels, HISTORY + step), kept & (step < 0))
+    """Moves a convolution's state on by a path, from the request's slot of `source` to target[index]."""
+    request, slot, path = choice
+    step, kept = count_drafts(path) - WINDOW[1] + places, (places < WINDOW[1]) & (channels < WINDOW[0])
+    old = load(source, (slot, channels, WINDOW[1] + step), kept & (step < 0))
     new = tl.where(step < 0, old, load(x, (request, nth_draft(path, step), channels), kept & (step >= 0)))
     tl.debug_barrier()  # every thread has read the old window
     store(target, index + (channels, places), new, kept)
 
 
 @triton.jit
-def _append(
+def append_path(
     drafts: Records,
     ring: Records,
-    place: tl.tuple,
-    request: tl.tensor,
-    path: tl.tensor,
+    choice: tl.tuple,
+    head: tl.tensor,
     cursor: tl.tensor,
-    GROUP: tl.constexpr,
-    V: tl.constexpr,
-    BV: tl.constexpr,
+    draft: tl.tensor,
+    columns: tl.tensor,
+    SIZES: tl.constexpr,
 ) -> None:
-    slot, head, key_head, channels, in_k = place
-    draft = tl.arange(0, drafts.block)[:, None]
+    """Copies these `columns` of a path's records to the ring. SIZES is (value heads to a key head, K, V)."""
+    request, slot, path = choice
     accepted, record = (path >> draft & 1) != 0, cursor + count_drafts(path & ((1 << draft) - 1))
-    owns_key = accepted & in_k & (head % GROUP == 0)
-    keys = load(drafts.k, (request, key_head, draft, channels), owns_key)
-    g = load_decays(drafts, (request, head, draft), accepted, channels, in_k)
-    for first in range(0, V, BV):
-        rows = first + tl.arange(0, BV)[None, :]
-        updates = load(drafts.d, (request, head, draft, rows), accepted & (rows < V))
-        store(ring.d, (slot, head, record, rows), updates, accepted & (rows < V))
-    store(ring.k, (slot, key_head, record, channels), keys, owns_key)
-    store_decays(ring, (slot, head, record), g, accepted, channels, in_k)
+    key_head, in_k, in_v = head // SIZES[0], columns < SIZES[1], columns < SIZES[2]
+    owns_key = accepted & in_k & (head % SIZES[0] == 0)
+    keys = load(drafts.k, (request, key_head, draft, columns), owns_key)
+    updates = load(drafts.d, (request, head, draft, columns), accepted & in_v)
+    g = load_decays(drafts, (request, head, draft), accepted, columns, in_k)
+    store(ring.k, (slot, key_head, record, columns), keys, owns_key)
+    store(ring.d, (slot, head, record, columns), updates, accepted & in_v)
+    store_decays(ring, (slot, head, record), g, accepted, columns, in_k)
 
 
 @triton.jit
@@ -109,11 +104,11 @@ def _commit_kernel(
     cursors: Cursors,
     x: View | None,
     windows: View | None,
-    snapshots: View | None,
-    window_snapshots: View | None,
     room: int,
     pool_size: int,
     pad_slot: int,
+    snapshots: View | None,
+    window_snapshots: View | None,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     K: tl.constexpr,
@@ -146,13 +141,26 @@ def _commit_kernel(
     if last is None:
         flush = True
     prefetch(at(pool, (slot, head)), tl.where(flush, DENSE_BYTES, 0))
-    if window_snapshots is not None:
-        _move_window(x, windows, window_snapshots, (request, draft), request, slot, head, path, WINDOW)
-    elif windows is not None:
-        _move_window(x, windows, windows, (slot,), request, slot, head, path, WINDOW)
+    choice = (request, slot, path)
+    if windows is not None:
+        share, places = head * WINDOW[2] + tl.arange(0, WINDOW[2])[None, :], tl.arange(0, WINDOW[3])[:, None]
+        if snapshots is None:
+            move_window(x, windows, windows, (slot,), choice, share, places, WINDOW)
+        else:
+            move_window(x, windows, window_snapshots, (request, draft), choice, share, places, WINDOW)
     if ring.block and last is not None:
         if not flush:
-            _append(drafts, ring, place, request, path, cursor, GROUP, V, BK)
+            for first in range(0, max(K, V), BK):
+                append_path(
+                    drafts,
+                    ring,
+                    choice,
+                    head,
+                    cursor,
+                    tl.arange(0, drafts.block)[:, None],
+                    first + channels,
+                    (GROUP, K, V),
+                )
             return
 
     since = 0.0
@@ -182,38 +190,41 @@ def why_not(call: CommitCall) -> str | None:
     return why_not_multiply(call)
 
 
+def room_of(call: CommitCall) -> int:
+    return 0 if call.drafts_paths is None else call.drafts_paths.shape[1]
+
+
+def operands_of(call: CommitCall, drafts_block: int) -> tuple[object, ...]:
+    """The arguments that every commit kernel starts with."""
+    drafts = drafts_of(call, drafts_block), loose_view(call.drafts_paths), view(call.last)
+    windows = view(call.drafts_x), view(call.conv_state)
+    memory = pool_view(call.state), view(call.slots), *drafts, ring_of(call, MAX_DRAFTS), cursors_of(call), *windows
+    return *memory, room_of(call), call.state.shape[0], call.pad_slot
+
+
+def sizes_of(call: CommitCall) -> dict[str, Any]:
+    """WINDOW is the convolution's (channels, history), and then the tile that holds one head's share of them."""
+    heads, keys = call.state.shape[1], call.ring_k if call.drafts_k is None else call.drafts_k
+    _, channels, history = (0, 0, 0) if call.conv_state is None else call.conv_state.shape
+    window = tuple(map(tl.constexpr, (channels, history, padded(ceil_div(channels, heads)), padded(history))))
+    return {"HEADS": heads, "GROUP": 1 if keys is None else heads // keys.shape[1], "WINDOW": window}
+
+
 def launch(call: CommitCall) -> None:
     _, heads, value_dim, key_dim = call.state.shape
-    keys = call.ring_k if call.drafts_k is None else call.drafts_k
-    room = 0 if call.drafts_paths is None else call.drafts_paths.shape[1]
     block_k = padded(key_dim, 16)
-    windows = call.conv_state if call.conv_state is not None and call.conv_state.numel() else None
-    _, channels, history = (0, 0, 0) if windows is None else windows.shape
     run(
         _commit_kernel,
-        (call.requests * heads * (1 if call.snapshots is None else room),),
+        (call.requests * heads * (1 if call.snapshots is None else room_of(call)),),
         call.state.device,
-        pool_view(call.state),
-        view(call.slots),
-        drafts_of(call),
-        loose_view(call.drafts_paths),
-        view(call.last),
-        ring_of(call, MAX_DRAFTS),
-        cursors_of(call),
-        None if windows is None else view(call.drafts_x),
-        view(windows),
+        *operands_of(call, MAX_DRAFTS),
         view(call.snapshots),
-        None if windows is None else view(call.conv_snapshots),
-        room,
-        call.state.shape[0],
-        call.pad_slot,
-        HEADS=heads,
-        GROUP=1 if keys is None else heads // keys.shape[1],
+        view(call.conv_snapshots),
+        **sizes_of(call),
         K=key_dim,
         V=value_dim,
         BK=block_k,
         BV=min(max(_TILE_ELEMENTS // block_k, 16), padded(value_dim, 16)),
-        WINDOW=(channels, history, padded(ceil_div(channels, heads)), padded(history)),
         DENSE_BYTES=dense_bytes(call.state),
         num_warps=_WARPS,
         num_stages=1,

@@ -21,7 +21,7 @@ from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
-from plait.delta.calls import DecodeCall
+from plait.delta.calls import DecodeCall, VerifyCall
 from plait.delta.portable.gates import Gates, gates_of, load_log_decay, step_size, unit
 from plait.delta.portable.layer import (
     Convolution,
@@ -235,8 +235,8 @@ def why_not(call: DecodeCall) -> str | None:
     return why_not_convolve(call)
 
 
-def operands_of(call: DecodeCall, least_block: int = 1) -> tuple[object, ...]:
-    """The arguments that every decode kernel starts with."""
+def operands_of(call: DecodeCall | VerifyCall, least_block: int = 1) -> tuple[object, ...]:
+    """The arguments that every decode and verify kernel starts with."""
     tokens = view(call.q), view(call.k), view(call.v), gates_of(call), view(call.out)
     memory = pool_view(call.state), view(call.slots), ring_of(call, least_block), cursors_of(call)
     return *tokens, *memory, convolution_of(call), norm_of(call), call.scale, call.state.shape[0], call.pad_slot

@@ -7,7 +7,8 @@ import triton.language as tl
 
 from plait.core.portable.numerics import sigmoid
 from plait.core.portable.views import View, load, pool_view, store, view
-from plait.delta.calls import DecodeCall, VerifyCall
+from plait.delta.calls import CommitCall, DecodeCall, VerifyCall
+from plait.delta.portable.paths import parent_of
 
 MAX_HISTORY = 16  # each input that a convolution keeps takes a register for each channel
 
@@ -44,7 +45,7 @@ def norm_of(call: DecodeCall | VerifyCall) -> OutputNorm:
     return OutputNorm(view(call.norm_z), view(call.norm_weight), call.norm_eps, tl.constexpr(call.norm_silu))
 
 
-def why_not_convolve(call: DecodeCall | VerifyCall) -> str | None:
+def why_not_convolve(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
     if call.conv_state is not None and call.conv_state.shape[2] > MAX_HISTORY:
         return f"a history of {call.conv_state.shape[2]} inputs is above the kernel's {MAX_HISTORY}"
     return None
@@ -90,6 +91,39 @@ def keep_window(
     """Only once every thread that needs these channels has read them."""
     for age in tl.static_range(conv.history):
         store(conv.state, (slot, among_all(conv, PART, channels), age), window[age + 1], inside)
+
+
+@triton.jit
+def load_drafts(
+    x: View,
+    conv: Convolution,
+    kept: View | None,
+    PART: tl.constexpr,
+    tree: tl.tuple,
+    parents: View | None,
+    draft: tl.tensor,
+    head: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    keeps: tl.tensor,
+) -> tl.tensor:
+    """One head of q, k or v, after a convolution over each draft's ancestors. `kept` receives its inputs."""
+    request, slot, row, start, length = tree
+    inside = columns < DIM
+    present = (draft < length) & inside
+    values = load(x, (row, start + draft, head, columns), present)
+    if conv.width:
+        channels = head * DIM + columns
+        store(kept, (request, draft, among_all(conv, PART, channels)), values, present & keeps)
+        window, earlier = (values,), tl.where(draft < length, draft, 0)
+        for _ in tl.static_range(conv.width - 1):
+            earlier = parent_of(parents, request, earlier)
+            past = load(
+                conv.state, (slot, among_all(conv, PART, channels), conv.history + earlier), present & (earlier < 0)
+            )
+            window = (past + load(x, (row, start + earlier, head, columns), present & (earlier >= 0)),) + window
+        values = tl.where(present, weigh(conv, PART, window, channels, inside), 0.0)
+    return values
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def count_drafts(path: tl.tensor) -> tl.tensor:
 @triton.jit
 def nth_draft(path: tl.tensor, places: tl.tensor) -> tl.tensor:
     """The drafts at `places` along a path."""
-    draft = tl.zeros_like(places)
+    draft = 0
     for level in tl.static_range(3, -1, -1):
         further = draft + (1 << level)
         draft = tl.where(count_drafts(path & ((1 << further) - 1)) <= places, further, draft)

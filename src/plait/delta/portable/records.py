@@ -57,12 +57,12 @@ def ring_of(call: DecodeCall | VerifyCall | CommitCall, least_block: int = 1) ->
     return Records(*views, tl.constexpr(padded(ring_length(call), least_block)), tl.constexpr(call.ring_g.dim() == 4))
 
 
-def drafts_of(call: VerifyCall | CommitCall) -> Records:
+def drafts_of(call: VerifyCall | CommitCall, block: int = MAX_DRAFTS) -> Records:
     if call.drafts_g is None:
         return _NO_RECORDS
     per_channel = call.drafts_g.dim() == 4
     g = view(call.drafts_g) if per_channel else loose_view(call.drafts_g)
-    return Records(view(call.drafts_d), view(call.drafts_k), g, tl.constexpr(MAX_DRAFTS), tl.constexpr(per_channel))
+    return Records(view(call.drafts_d), view(call.drafts_k), g, tl.constexpr(block), tl.constexpr(per_channel))
 
 
 def cursors_of(call: DecodeCall | VerifyCall | CommitCall | CursorCall) -> Cursors:

@@ -16,30 +16,26 @@ from plait.core.portable.launch import follow_previous_kernel, kernel, padded, r
 from plait.core.portable.numerics import dot32, exp
 from plait.core.portable.prefetch import dense_bytes, prefetch
 from plait.core.portable.ragged import count_requests, count_tiles, find_tile
-from plait.core.portable.views import View, at, load, loose_view, pool_view, store, view, within
+from plait.core.portable.views import View, at, load, loose_view, store, view, within
 from plait.delta.calls import MAX_DRAFTS, VerifyCall
 from plait.delta.portable import commit
-from plait.delta.portable.gates import STRONGEST_DECAY, Gates, bounded, gates_of, load_log_decay, step_size, unit
+from plait.delta.portable.decode import operands_of
+from plait.delta.portable.gates import STRONGEST_DECAY, Gates, bounded, load_log_decay, step_size, unit
 from plait.delta.portable.layer import (
     Convolution,
     OutputNorm,
-    among_all,
-    convolution_of,
     inverse_rms,
+    load_drafts,
     norm_gain,
-    norm_of,
-    weigh,
     why_not_convolve,
 )
-from plait.delta.portable.paths import parent_of, trace_paths
+from plait.delta.portable.paths import trace_paths
 from plait.delta.portable.records import (
     Cursors,
     Records,
-    cursors_of,
     drafts_of,
     faded_keys,
     find_cursor,
-    ring_of,
     store_decays,
     why_not_multiply,
 )
@@ -50,39 +46,6 @@ _BAND = tl.constexpr(128.0)  # of G, within which exp(G - middle) and its invers
 _MAX_VALUE_DIM = 512  # the loop over rows is unrolled
 _TILE_ELEMENTS = 8192
 _WARPS = 4
-
-
-@triton.jit
-def _load_drafts(
-    x: View,
-    conv: Convolution,
-    kept: View | None,
-    PART: tl.constexpr,
-    tree: tl.tuple,
-    parents: View | None,
-    draft: tl.tensor,
-    head: tl.tensor,
-    columns: tl.tensor,
-    DIM: tl.constexpr,
-    keeps: tl.tensor,
-) -> tl.tensor:
-    """One head of q, k or v, after a convolution over each draft's ancestors. `kept` receives its inputs."""
-    request, slot, row, start, length = tree
-    inside = columns < DIM
-    present = (draft < length) & inside
-    values = load(x, (row, start + draft, head, columns), present)
-    if conv.width:
-        channels = head * DIM + columns
-        store(kept, (request, draft, among_all(conv, PART, channels)), values, present & keeps)
-        window, earlier = (values,), tl.where(draft < length, draft, 0)
-        for _ in tl.static_range(conv.width - 1):
-            earlier = parent_of(parents, request, earlier)
-            past = load(
-                conv.state, (slot, among_all(conv, PART, channels), conv.history + earlier), present & (earlier < 0)
-            )
-            window = (past + load(x, (row, start + earlier, head, columns), present & (earlier >= 0)),) + window
-        values = tl.where(present, weigh(conv, PART, window, channels, inside), 0.0)
-    return values
 
 
 @triton.jit
@@ -123,21 +86,21 @@ def _verify_kernel(
     out: View,
     pool: View,
     slots: View | None,
-    cu_seqlens: View | None,
-    parents: View | None,
     ring: Records,
     cursors: Cursors,
     conv: Convolution,
     norm: OutputNorm,
+    scale: float,
+    pool_size: int,
+    pad_slot: int,
+    parents: View | None,
     drafts: Records,
     paths: View,
     kept: View | None,
-    scale: float,
+    room: int,
+    cu_seqlens: View | None,
     requests: int,
     tokens: int,
-    room: int,
-    pool_size: int,
-    pad_slot: int,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     K: tl.constexpr,
@@ -183,8 +146,8 @@ def _verify_kernel(
         return
 
     tree, owns_key, present = (request, slot, row, start, length), head % GROUP == 0, down < length
-    query = unit(_load_drafts(q, conv, kept, 0, tree, parents, down, key_head, channels, K, owns_key), NORMALIZE)
-    key = unit(_load_drafts(k, conv, kept, 1, tree, parents, down, key_head, channels, K, owns_key), NORMALIZE)
+    query = unit(load_drafts(q, conv, kept, 0, tree, parents, down, key_head, channels, K, owns_key), NORMALIZE)
+    key = unit(load_drafts(k, conv, kept, 1, tree, parents, down, key_head, channels, K, owns_key), NORMALIZE)
     g = load_log_decay(gates, (row, start + down), head, present, channels, in_k)
     beta = step_size(gates, load(gates.beta, (row, start + along, head), along < length))
     store(drafts.k, (request, key_head, down, channels), key, present & in_k & owns_key)
@@ -193,7 +156,8 @@ def _verify_kernel(
     leads_to = (path >> down & 1) != 0  # [j, i]
     g = tl.where(present, bounded(g), 0.0)
     if gates.per_channel:
-        sums = dot32(tl.trans(leads_to.to(tl.float32)), g, None, FINE)
+        # Transposed, or every warp would hold all of it.
+        sums = tl.trans(dot32(tl.trans(g), leads_to.to(tl.float32), None, FINE))
         overlaps, answers = _channel_products(query, key, sums, BANDS, BULK)
     else:
         sums_along = tl.sum(tl.where(leads_to, g, 0.0), 0, keep_dims=True)
@@ -218,7 +182,7 @@ def _verify_kernel(
         rows = tile * BV + tl.arange(0, BV)[:, None]
         wanted = (rows < V) & (along < length)
         state = load(pool, (slot, head, rows, channels), (rows < V) & in_k)
-        value = _load_drafts(v, conv, kept, 2, tree, parents, along, head, rows, V, True)
+        value = load_drafts(v, conv, kept, 2, tree, parents, along, head, rows, V, True)
         recalled, output = dot32(state, tl.trans(key), None, BULK), dot32(state, tl.trans(query), None, BULK)
         if ring.block:
             past_d = load(ring.d, (slot, head, tl.arange(0, ring.block)[None, :], rows), live[None, :] & (rows < V))
@@ -244,6 +208,12 @@ def why_not(call: VerifyCall) -> str | None:
     return why_not_multiply(call) or why_not_convolve(call)
 
 
+def tree_operands_of(call: VerifyCall) -> tuple[object, ...]:
+    """The arguments that follow `operands_of` in every verify kernel."""
+    paths = call.drafts_paths
+    return loose_view(call.parents), drafts_of(call), loose_view(paths), view(call.drafts_x), paths.shape[1]
+
+
 def launch(call: VerifyCall) -> None:
     _, tokens, heads, value_dim = call.v.shape
     key_heads, key_dim = call.k.shape[2:]
@@ -256,28 +226,11 @@ def launch(call: VerifyCall) -> None:
         _verify_kernel,
         (tiles * heads,),
         call.q.device,
-        view(call.q),
-        view(call.k),
-        view(call.v),
-        gates_of(call),
-        view(call.out),
-        pool_view(call.state),
-        view(call.slots),
+        *operands_of(call, MAX_DRAFTS),
+        *tree_operands_of(call),
         view(call.cu_seqlens),
-        loose_view(call.parents),
-        ring_of(call, MAX_DRAFTS),
-        cursors_of(call),
-        convolution_of(call),
-        norm_of(call),
-        drafts_of(call),
-        loose_view(call.drafts_paths),
-        view(call.drafts_x),
-        call.scale,
         requests,
         tokens,
-        room,
-        call.state.shape[0],
-        call.pad_slot,
         HEADS=heads,
         GROUP=heads // key_heads,
         K=key_dim,

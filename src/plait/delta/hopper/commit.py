@@ -1,0 +1,93 @@
+"""Commit and flush on Hopper, as in `portable/commit.py`. A block of four warps streams one head's state."""
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from plait.core.hopper.primitives import column_index, for_columns, kernel, row_index, unswizzled, widen
+from plait.core.portable.launch import follow_previous_kernel, padded, run
+from plait.core.portable.numerics import exp
+from plait.core.portable.views import View
+from plait.delta.calls import CommitCall
+from plait.delta.hopper.decode import why_not as why_not
+from plait.delta.hopper.records import BY_CHANNEL, VECTOR, live_bits, load_records, shared_copy, shared_vector
+from plait.delta.hopper.stages import D
+from plait.delta.hopper.tiles import BV, LANES, STAGES, add_records, ask_for_tile, by_row, store_tile
+from plait.delta.portable.commit import append_path, move_window, operands_of, room_of, sizes_of
+from plait.delta.portable.paths import accepted_path, count_drafts
+from plait.delta.portable.records import Cursors, Records, find_cursor
+from plait.delta.portable.slots import find_slot
+
+
+@kernel
+def fold_kernel(
+    pool: View,
+    slots: View | None,
+    drafts: Records,
+    paths: View | None,
+    last: View | None,
+    ring: Records,
+    cursors: Cursors,
+    x: View | None,
+    windows: View | None,
+    room: int,
+    pool_size: int,
+    pad_slot: int,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WINDOW: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = pool.base.dtype.element_ty
+    LAYOUT: gl.constexpr = by_row(DTYPE, LANES)
+    TILES: gl.constexpr = D // BV
+    request, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
+    tiles, rows = gl.allocate_shared_memory(DTYPE, [STAGES, BV, D], unswizzled(2)), gl.arange(0, D, VECTOR)
+    follow_previous_kernel()
+
+    slot, _, owned = find_slot(slots, request, pool_size, pad_slot)
+    path = 0
+    if last is not None:
+        path = accepted_path(paths, last, request, room)
+    cursor, owned, flush = find_cursor(cursors, request, slot, owned, count_drafts(path))
+    if not (owned & ((path != 0) | (cursor > 0))):
+        return
+
+    choice, origin = (request, slot, path), (slot, head, 0)
+    if windows is not None:
+        share, places = head * WINDOW[2] + column_index(WINDOW[2], BY_CHANNEL), row_index(WINDOW[3], BY_CHANNEL)
+        move_window(x, windows, windows, (slot,), choice, share, places, WINDOW)
+    if ring.block and last is not None:
+        if not flush:
+            append_path(
+                drafts, ring, choice, head, cursor, row_index(drafts.block, BY_CHANNEL), rows[None, :], (GROUP, D, D)
+            )
+            return
+
+    for tile in gl.static_range(STAGES):
+        ask_for_tile(tiles, pool, origin, tile, TILES, 1)
+    since = 0.0
+    if drafts.block:
+        updates, keys, since = load_records(drafts, (request, head, head // GROUP), path, rows, since)
+        drafts_d, drafts_w = shared_copy(updates), shared_copy(keys)
+    if ring.block:
+        past_d, faded, since = load_records(ring, (slot, head, head // GROUP), live_bits(ring, cursor), rows, since)
+        ring_d, ring_w = shared_copy(past_d), shared_copy(faded)
+    decay = shared_vector(D)
+    decay.store(gl.zeros([D], gl.float32, VECTOR) + exp(since))
+    reach = for_columns(decay, LAYOUT)
+
+    for tile in range(TILES):
+        async_copy.wait_group(STAGES - 1)
+        state = widen(tiles.index(tile % STAGES).load(LAYOUT)) * reach
+        ask_for_tile(tiles, pool, origin, tile + STAGES, TILES, 1)
+        if ring.block:
+            state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), tile)
+        if drafts.block:
+            state = add_records(state, drafts_d, drafts_w, path, tile)
+        store_tile(pool, origin, tile, TILES, state)
+
+
+def launch(call: CommitCall) -> None:
+    operands = operands_of(call, padded(room_of(call), 4))
+    run(
+        fold_kernel, (call.requests * call.state.shape[1],), call.state.device, *operands, **sizes_of(call), num_warps=4
+    )
