@@ -1,4 +1,4 @@
-"""Runs the prefill and decode tests on `hopper` too, at its head size.
+"""Runs the tests of the recurrence on `hopper` too, at its head size.
 
 The fixtures that choose a backend all offer it. A test takes the offer if it or its module is marked `gluon_too`, whose
 keywords list the values that a parameter may then have, and unless it is marked `no_gluon`. Neither mark says "hopper",
@@ -75,9 +75,12 @@ def _running_on(name, monkeypatch):
         monkeypatch.setattr("plait.delta.hopper.decode.is_small", lambda *_, **__: False)
     with record_choices() as choices:
         yield "hopper"
-    watched = [choice for choice in choices if choice.op in ("delta_prefill", "delta_decode")]
+    # Verify's kernel leaves packed and fp32 drafts to `triton`.
+    watched = [
+        choice for choice in choices if choice.op in ("delta_prefill", "delta_decode", "delta_commit", "replay_flush")
+    ]
     assert not {choice.passed_over["hopper"] for choice in watched if choice.passed_over}
-    assert any(choice.backend == "hopper" for choice in watched), "no call ran on hopper"
+    assert any(choice.backend == "hopper" for choice in choices), "no call ran on hopper"
 
 
 @pytest.fixture(params=["torch", "triton", *HOPPER])

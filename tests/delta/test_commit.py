@@ -8,11 +8,11 @@ import torch
 import plait
 from plait import reference
 from tests.delta import cases
-from tests.delta.cases import FINAL, NAN, uniform, with_conv, with_ring
+from tests.delta.cases import FINAL, NAN, RAW, uniform, with_conv, with_ring
 from tests.delta.draft_cases import TREES, check_effects, commit_case, pack, verify_case, with_everything
 from tests.support import assert_close, ints
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too(backend=["hopper"], heads=[cases.SQUARE])]
 
 RULES = pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 
@@ -28,8 +28,7 @@ def chains(requests, drafts):
     return [list(range(-1, drafts - 1))] * requests
 
 
-@pytest.mark.parametrize("last", range(-1, 5))
-@RULES
+@pytest.mark.parametrize(("rule", "last"), [(RAW[last % 3], last) for last in range(-1, 5)])
 def test_every_draft_of_each_tree(rule, last):
     case = with_conv(verify_case(rule))
     assert check_commit(case, [last] * 3) == [last >= 0] * 3
@@ -52,7 +51,7 @@ def test_a_commit_flushes_exactly_when_it_would_fill_the_ring(rule, per_request)
 
 @RULES
 def test_sixteen_drafts_into_and_onto_a_long_ring(rule):
-    case = with_ring(verify_case(rule, chains(3, 16)), 35, [18, 19, 34])
+    case = with_ring(verify_case(rule, chains(3, 16)), 32, [15, 16, 31])
     assert check_commit(case, [15] * 3) == [False, True, True]
 
 
@@ -90,10 +89,16 @@ def test_a_transposed_convolution_state():
     check_commit(cases.replaced(case, {"conv.state": case["conv"].state.mT.contiguous().mT}), [4, 2, 3])
 
 
-@pytest.mark.parametrize("heads", [*cases.MODEL_SIZES, cases.GROUPED, cases.Heads(2, 2, 7, 3)], ids=cases.size_id)
+@pytest.mark.parametrize("heads", [*cases.MODEL_SIZES, cases.Heads(2, 2, 7, 3)], ids=cases.size_id)
 @RULES
 def test_head_sizes(rule, heads):
     check_commit(with_ring(with_conv(verify_case(rule, TREES[1:], heads=heads)), 4, [3, 1]), [4, 2])
+
+
+@RULES
+def test_heads_that_share_key_heads(rule):
+    case = verify_case(rule, TREES[1:], heads=cases.USUAL._replace(key_heads=2, value_heads=6))
+    check_commit(with_ring(with_conv(case), 4, [3, 1]), [4, 2])
 
 
 @RULES

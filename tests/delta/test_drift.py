@@ -15,13 +15,14 @@ from plait.reference.recurrence import Inputs, final_values, step
 from tests.delta import cases, draft_cases
 from tests.support import DEVICE, TOLERANCE, assert_close, ints
 
-pytestmark = pytest.mark.gluon_too(path=["plain", "fused", "ring"])
+pytestmark = pytest.mark.gluon_too
 
 PATHS = pytest.mark.parametrize("path", ["plain", "fused", "ring", "verify", "verify on a ring"])
 RULES = pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
-UNCORRECTED = 4  # the head with a repeated key and no decay
-STRONG = torch.arange(8) % 4 == 3
-NOISE = 0.03  # of the ratio of two errors that differ only in their random roundings
+HEADS = torch.arange(8)
+UNDECAYED, STRONG, REPEATED = HEADS % 4 == 0, HEADS % 4 == 3, HEADS >= 4
+# Of the ratio of two errors that differ only in their random roundings. One that never fades is a single sample.
+NOISE = torch.where(UNDECAYED & REPEATED, 0.06, 0.03)
 PARENTS, PATH, COUNTS = [-1, 0, 0, 2], [0, 2, 3], [3, 1, 2, 0, 3, 2, 3]  # draft 1 is always rejected
 
 
@@ -117,9 +118,11 @@ def test_an_fp32_pool_does_not_drift(path, rule, dtype, full):
     for head, want_head in zip(state, want_state, strict=True):
         assert_close(head, want_head, TOLERANCE[dtype])
     # From the second quarter to the last, a random walk of errors grows by 1.53 and a steady drift by 2.3.
-    # Nothing corrects or fades the rounding of one head's state, so there the first cannot be avoided.
+    # Without decay the first cannot be avoided in directions that no key takes: all but one if the key repeats, and
+    # the channels that a convolution's SiLU keeps near zero.
+    uncorrected = UNDECAYED & (REPEATED | (path == "fused"))
     growth = typical_errors(*quarters[3]) / typical_errors(*quarters[1])
-    assert (growth < torch.tensor([1.9 if head == UNCORRECTED else 1.3 for head in range(8)])).all(), growth
+    assert (growth < torch.where(uncorrected, 1.9, 1.3)).all(), growth
 
 
 def against_rounding_each_step(path, rule, full, record_dtype=torch.float32):
@@ -144,6 +147,6 @@ def test_a_bf16_pool_is_no_worse_than_rounding_the_state_at_each_step(path, rule
 @pytest.mark.parametrize("path", ["ring", "verify on a ring"])
 def test_nor_is_one_whose_ring_is_bf16_too(path, rule, full):
     ratios = against_rounding_each_step(path, rule, full, torch.bfloat16)
-    assert (ratios[~STRONG] < 1 + NOISE).all(), ratios
-    if not (ratios[STRONG] < 1 + NOISE).all():
+    assert (ratios < 1 + NOISE)[~STRONG].all(), ratios
+    if not (ratios < 1 + NOISE).all():
         pytest.xfail(f"under strong decay a state is its last record, whose d and k are both rounded: {ratios[STRONG]}")

@@ -85,7 +85,7 @@ def check_any_requests(step, case):
     whole = cloned(case)
     expected = step(whole)
     assert all(x.isfinite().all() for x in expected)
-    for requests in ([2], [3], list(range(MANY // 4, -1, -1))):
+    for requests in ([2], [3], list(range(len(case["q"]) // 4, -1, -1))):
         batch = cases.only_requests(case, requests)
         for x, want in zip(step(batch), expected, strict=True):
             assert same_bits(x, want[requests]), f"a result differs in {requests}"
@@ -97,14 +97,14 @@ def check_any_requests(step, case):
 
 
 def with_every_cursor(case):
-    return cases.with_ring(case, 4, [request % 4 for request in range(MANY)])
+    return cases.with_ring(case, 4, [request % 4 for request in range(len(case["q"]))])
 
 
 @pytest.mark.gluon_too(pool=["fp32", "bf16", "ring", "fused", "fused ring"])
 @pytest.mark.parametrize("pool", ["fp32", "bf16", "key first", "ring", "fused", "fused ring"])
 @pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 def test_decode_alone_and_in_any_batch(rule, pool):
-    case = cases.decode_case(rule, MANY, heads=DECODE_HEADS)
+    case = cases.decode_case(rule, 4 if DEVICE == "cpu" and "fused" in pool else MANY, heads=DECODE_HEADS)
     if pool == "bf16":
         case["state"] = case["state"].bfloat16()
     elif pool == "key first":
@@ -116,12 +116,14 @@ def test_decode_alone_and_in_any_batch(rule, pool):
 
 
 def speculative_batch(rule, ring):
-    trees = [draft_cases.TREES[request % 3] for request in range(MANY)]
+    requests = range(MANY if DEVICE == "cuda" else 4)
+    trees = [draft_cases.TREES[request % 3] for request in requests]
     case = cases.fused(draft_cases.verify_case(rule, trees, heads=DECODE_HEADS))
-    case["last"] = ints([request % 5 for request in range(MANY)])
+    case["last"] = ints([request % 5 for request in requests])
     return with_every_cursor(case) if ring else case
 
 
+@pytest.mark.gluon_too(kernels=["hopper"])
 @pytest.mark.parametrize("ring", [False, True])
 @pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 def test_verify_commit_and_advance_alone_and_in_any_batch(rule, ring):
@@ -141,6 +143,7 @@ def test_packed_verify_and_its_snapshots_alone_and_in_any_batch():
     check_any_requests(step, draft_cases.with_snapshots(speculative_batch("kda bounded", ring=True)))
 
 
+@pytest.mark.gluon_too(kernels=["hopper"])
 @pytest.mark.parametrize("rule", cases.FINAL)
 def test_flush_and_reset_alone_and_in_any_batch(rule):
     def step(case):

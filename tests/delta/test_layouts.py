@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.gluon_too]
 
 # On a GPU each example may be a new compilation.
 FEW = settings(max_examples=3 if DEVICE == "cpu" else 2)
-ANY_POOL = pytest.mark.gluon_too(typical=["gdn prefill", "kda prefill"])  # the Gluon decode needs contiguous rows
+ANY_POOL = pytest.mark.gluon_too(typical=["gdn prefill", "kda prefill"])  # the Gluon decode needs contiguous slots
 
 
 def one_of_each(rule, heads, **options):
@@ -53,28 +53,30 @@ def test_random_strides(typical, random):
     check(op, map_tensors(lambda x: random.choice([torch.clone, cases.spaced, cases.axes_reversed])(x), case))
 
 
-@pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
-def test_decode_with_gaps_everywhere_but_in_the_rows_of_its_pool_and_ring(rule):
-    def lay_out(name, x):
-        if name not in ("state", "ring.d", "ring.k", "ring.g"):
-            return cases.spaced(x)
-        larger = x.new_full([size + 1 for size in x.shape[:-1]] + [x.shape[-1] + 16], cases.NAN)
-        return larger[tuple(map(slice, x.shape))].copy_(x)
+def spaced_but_for_slots(name, x):
+    """As far as the Gluon kernels go."""
+    return x.new_full((len(x), 2, *x.shape[1:]), cases.NAN)[:, 1].copy_(x) if name == "state" else cases.spaced(x)
 
+
+@pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
+def test_decode_with_gaps_everywhere_but_within_a_slot_of_the_pool(rule):
     case = cases.with_ring(cases.fused(decode_case(rule, 3)), 4, [0, 2, 3])
-    case, out = cases.map_named(lay_out, case), cases.spaced(case["v"])
+    case, out = cases.map_named(spaced_but_for_slots, case), cases.spaced(case["v"])
     with gaps_left_alone(case | {"out": out}):
         check(plait.delta_decode, case, lambda **case: plait.delta_decode(**case, out=out))
 
 
-@pytest.mark.no_gluon
+@pytest.mark.gluon_too(backend=["hopper"], name=["delta_verify", "delta_commit", "replay_flush"])
 @pytest.mark.parametrize("name", draft_cases.TYPICAL)
-def test_speculation_and_ring_upkeep(name):
+def test_speculation_and_ring_upkeep(name, backend):
     op, case = draft_cases.typical(name)
     if op is plait.delta_verify:
         case |= {"out": torch.zeros_like(case["v"]), "drafts": draft_cases.room_for(case)}
-    draft_cases.check_any(op, map_tensors(cases.axes_reversed, cases.cloned(case)))
-    case = map_tensors(cases.spaced, case)
+    if backend == "hopper":
+        case = cases.map_named(spaced_but_for_slots, case)
+    else:
+        draft_cases.check_any(op, map_tensors(cases.axes_reversed, cases.cloned(case)))
+        case = map_tensors(cases.spaced, case)
     with gaps_left_alone(case):
         draft_cases.check_any(op, case)
 

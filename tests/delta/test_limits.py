@@ -95,6 +95,7 @@ def test_fused_decode_with_rows_beyond_32_bits(full):
         check(plait.delta_decode, far_apart(case, memory))
 
 
+@pytest.mark.gluon_too
 def test_speculation_with_rows_beyond_32_bits(full):
     memory = roomy_memory(full)
     case = draft_cases.with_everything(three_slots(draft_cases.verify_case("kda bounded")), cursors=[0, 3, 1])
@@ -106,6 +107,7 @@ def test_speculation_with_rows_beyond_32_bits(full):
     draft_cases.check_effects(plait.replay_flush, far_apart(draft_cases.for_op(plait.replay_flush, commit), memory))
 
 
+@pytest.mark.gluon_too
 def test_speculation_of_more_requests_than_a_grid_axis_holds(full):
     def serve(ops, case):
         out, _ = draft_cases.speculate(ops, **case)
@@ -118,7 +120,9 @@ def test_speculation_of_more_requests_than_a_grid_axis_holds(full):
         copies = 22_000 if full else 2
         return x.repeat(copies, *[1] * (x.dim() - 1)) if cases.is_per_request(name) or cases.is_per_slot(name) else x
 
-    case = draft_cases.verify_case("kda bounded", slots=[0, 1, 2]) | {"state": cases.pool(3), "last": ints([4, 1, 2])}
+    heads = cases.USUAL._replace(value_heads=1)
+    case = draft_cases.verify_case("kda bounded", slots=[0, 1, 2], heads=heads)
+    case |= {"state": cases.pool(3, heads), "last": ints([4, 1, 2])}
     case = cases.with_ring(cases.fused(case), 4, [1, 0, 1])
     many = cases.map_named(repeated, case)
     many["slots"] = ints(list(range(len(many["q"]))))

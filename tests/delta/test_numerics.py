@@ -179,9 +179,7 @@ def applied_log_decay(op, case):
     return case["state"][1].log()
 
 
-PATHS = pytest.mark.parametrize(
-    "path", ["prefill", "decode", "replay", pytest.param("verify", marks=pytest.mark.no_gluon)]
-)
+PATHS = pytest.mark.parametrize("path", ["prefill", "decode", "replay", "verify"])
 
 
 @PATHS

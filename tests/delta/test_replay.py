@@ -14,6 +14,7 @@ from tests.support import assert_close, ints
 
 pytestmark = pytest.mark.usefixtures("backend")
 
+GLUON = pytest.mark.gluon_too(backend=["hopper"], op=[plait.replay_flush])
 MODES = pytest.mark.parametrize("per_request", [False, True], ids=["by slot", "by request"])
 UPKEEP = pytest.mark.parametrize("op", [plait.replay_advance, plait.replay_flush, plait.replay_reset])
 
@@ -59,6 +60,7 @@ def test_a_large_batch_in_int64(op):
     check_effects(op, {"ring": ring, "slots": ints(slots, torch.int64)})
 
 
+@GLUON
 @MODES
 @pytest.mark.parametrize("rule", FINAL)
 def test_flush_writes_the_pool_and_nothing_else(rule, per_request):
@@ -74,11 +76,13 @@ def test_flush_of_other_sizes(rule, heads, records):
     )
 
 
+@GLUON
 def test_flush_into_a_bf16_pool():
     case = decode_case("kda", 3)
     check_effects(plait.replay_flush, with_ring(case | {"state": case["state"].bfloat16()}, 4, [0, 2, 3]))
 
 
+@GLUON
 @pytest.mark.parametrize("rule", FINAL)
 def test_flush_of_records_with_strong_decay(rule):
     case = with_ring(decode_case(rule, 3), 4, [3, 2, 3])
@@ -98,6 +102,7 @@ def test_chosen_slots_need_not_be_the_batch_of_the_flush_flags(op):
     check_effects(op, with_ring(decode_case("gdn", 3), 4, [1, 2, 3], flush=[0, 1, 0]) | {"slots": ints([1, 3])})
 
 
+@GLUON
 @MODES
 @pytest.mark.parametrize(("slots", "pad_slot"), [([3, -1, 0, -1], -1), ([3, 0, 1, 0], 0)], ids=str)
 @UPKEEP

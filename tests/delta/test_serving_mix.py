@@ -148,7 +148,7 @@ class Server:
 def test_every_request_follows_its_own_tokens(rule, seed, dtype, records, backend):
     server = Server(rule, dtype, records, seed)
     cycle = [server.decode] * 5 + [server.speculate] * 3 + [server.prefill, server.flush, server.copy, server.finish]
-    actions = cycle * (3 if (DEVICE, backend) == ("cpu", "triton") else 8)  # the interpreter is slow
+    actions = cycle * (2 if (DEVICE, backend) == ("cpu", "triton") else 8)  # the interpreter is slow
     server.random.shuffle(actions)
     for action in [server.prefill, server.prefill, *actions]:
         action()

@@ -6,7 +6,7 @@ import torch
 import plait
 from tests.composition import Composes, assert_same, check_graph_follows, copied, effects
 from tests.delta import cases, draft_cases
-from tests.support import ints
+from tests.support import DEVICE, ints
 
 
 def by_tensors(op, case, other):
@@ -24,15 +24,20 @@ def by_tensors(op, case, other):
 class TestEachOp(Composes):
     @pytest.fixture(params=draft_cases.TYPICAL)
     def case(self, request):
-        return by_tensors(*draft_cases.typical(request.param), draft_cases.typical(request.param, other=True)[1])
+        (op, case), (_, other) = (draft_cases.typical(request.param, other) for other in (False, True))
+        if DEVICE == "cpu":  # the interpreter is slow, and more requests would show nothing more
+            case, other = (cases.only_requests(each, [1]) for each in (case, other))
+        return by_tensors(op, case, other)
 
 
-@pytest.fixture
-def whole_round():
-    """A packed verify, its commit and the cursors' advance."""
+@pytest.fixture(params=["dense", "packed"])
+def whole_round(request, backend):
+    """A verify, its commit and the cursors' advance."""
 
     def build(lengths, last, **options):
-        case = draft_cases.pack(draft_cases.typical("delta_verify", **options)[1], lengths, spare=12 - sum(lengths))
+        case = draft_cases.typical("delta_verify", **options)[1] | {"snapshots": None, "conv_snapshots": None}
+        if request.param == "packed":
+            case = draft_cases.pack(case, lengths, spare=12 - sum(lengths))
         return case | {"last": ints(last)}
 
     def step(**case):
@@ -41,7 +46,8 @@ def whole_round():
     return by_tensors(step, build([5, 3, 4], [4, -1, 0]), build([1, 5, 0], [0, 3, -1], other=True))
 
 
-def test_a_whole_round_compiles_to_one_graph(whole_round, backend):
+@pytest.mark.gluon_too(backend=["hopper"])
+def test_a_whole_round_compiles_to_one_graph(whole_round):
     step, tensors, _ = whole_round
     torch.compiler.reset()
     compiled = torch.compile(lambda **named: step(**named), fullgraph=True, backend="aot_eager")
@@ -49,7 +55,9 @@ def test_a_whole_round_compiles_to_one_graph(whole_round, backend):
 
 
 @pytest.mark.gpu
-def test_a_captured_round_follows_new_lengths_trees_slots_and_counts(whole_round, kernels):
+@pytest.mark.gluon_too
+@pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True)
+def test_a_captured_round_follows_new_lengths_trees_slots_and_counts(whole_round):
     check_graph_follows(*whole_round)
 
 

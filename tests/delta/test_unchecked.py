@@ -7,7 +7,7 @@ import plait
 from plait import reference
 from tests.delta import cases
 from tests.delta.cases import check_poisoned, conv_case, decode_case, fused, prefill_case, with_outputs, with_ring
-from tests.delta.draft_cases import commit_case, for_op, pack, verify_case, with_everything
+from tests.delta.draft_cases import commit_case, for_op, pack, verify_case, with_snapshots
 from tests.support import ints
 
 pytestmark = pytest.mark.usefixtures("unchecked_kernels")
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("unchecked_kernels")
 RULES = pytest.mark.parametrize("rule", ["gdn", "kda bounded"])
 # The pools below have five slots. The last value would be slot 1 if it were cut to 32 bits.
 BAD_SLOTS = pytest.mark.parametrize(("slot", "dtype"), [(5, torch.int32), (2**32 + 1, torch.int64)])
+GLUON = pytest.mark.gluon_too(kernels=["hopper"], op=[plait.delta_commit, plait.replay_flush])
 BAD_CURSORS = pytest.mark.parametrize("cursor", [-1, 4, 2**31 - 1, 2**32 + 1])
 
 
@@ -79,7 +80,7 @@ def test_ring_cursor(cursor, flush):
 
 
 def speculation():
-    return with_everything(verify_case("kda bounded"))
+    return with_ring(fused(verify_case("kda bounded")), 4, [0, 2, 3])
 
 
 def check_poisoned_verify(case, request, rows):
@@ -97,16 +98,19 @@ def check_poisoned_verify(case, request, rows):
     assert paths[0] == paths[1]
 
 
+@GLUON
 @BAD_SLOTS
 def test_verify_slot(slot, dtype):
-    check_poisoned_verify(speculation() | {"slots": ints([3, slot, 1], dtype)}, 1, slice(1, 2))
+    check_poisoned_verify(with_snapshots(speculation()) | {"slots": ints([3, slot, 1], dtype)}, 1, slice(1, 2))
 
 
+@GLUON
 @BAD_CURSORS
 def test_verify_cursor(cursor):
     check_poisoned_verify(with_bad_cursor(speculation(), cursor), 1, slice(1, 2))
 
 
+@GLUON
 @pytest.mark.parametrize(("draft", "parent"), [(1, -2), (2, 2), (2, 4), (4, 32), (4, 2**31 - 1), (4, 2**32 + 1)])
 def test_verify_parent(draft, parent):
     case = speculation()
@@ -137,6 +141,7 @@ def check_acts_as(op, case, harmless):
     cases.assert_guards_intact(case)
 
 
+@GLUON
 @BAD_SLOTS
 @pytest.mark.parametrize("op", [plait.delta_commit, plait.replay_flush, plait.replay_advance, plait.replay_reset])
 def test_slot_of_an_op_without_outputs(op, slot, dtype):
@@ -144,6 +149,7 @@ def test_slot_of_an_op_without_outputs(op, slot, dtype):
     check_acts_as(op, case, cases.as_padding(case, 2))
 
 
+@GLUON
 @BAD_CURSORS
 @pytest.mark.parametrize("op", [plait.delta_commit, plait.replay_flush, plait.replay_advance])
 def test_cursor_of_an_op_without_outputs(op, cursor):
@@ -151,6 +157,7 @@ def test_cursor_of_an_op_without_outputs(op, cursor):
     check_acts_as(op, case, cases.as_padding(case, 1))
 
 
+@GLUON
 @pytest.mark.parametrize("flush", [0, 1])
 @pytest.mark.parametrize("last", [-2, 3, 5, 2**31 - 1, 2**32 + 1])  # the request has no draft 3
 @pytest.mark.parametrize("op", [plait.delta_commit, plait.replay_advance])

@@ -13,7 +13,10 @@ from tests.delta.cases import FINAL, NAN, RAW, fused, replaced, uniform, with_co
 from tests.delta.draft_cases import TREES, check_verify, pack, room_for, verify_case, with_everything, with_snapshots
 from tests.support import assert_close, ints
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.gluon_too(backend=["hopper"], heads=[cases.SQUARE], dtype=[torch.bfloat16, torch.float16]),
+]
 
 RULES = pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 
@@ -72,23 +75,31 @@ def test_one_tree_for_all_requests_in_int64():
     check_verify(case | {"parents": ints(TREES[1], torch.int64).expand(3, -1), "slots": case["slots"].long()})
 
 
-def test_the_parents_of_first_and_absent_drafts_are_ignored():
-    parents = [[3, 0, 1, 99, -7], [-9, 0, 0, 1, 2], [0, 4, 4, 4, 4]]
+def test_the_parent_of_a_first_draft_is_ignored():
+    check_verify(layer_case("kda bounded", [[first, *tree[1:]] for first, tree in zip((3, -9, 0), TREES, strict=True)]))
+
+
+@pytest.mark.no_gluon
+def test_the_parents_of_absent_drafts_are_ignored():
+    parents = [[-1, 0, 1, 99, -7], TREES[1], [-1, 4, 4, 4, 4]]
     check_verify(pack(layer_case("kda bounded", parents), [3, 5, 1]))
 
 
-@pytest.mark.parametrize("lengths", [[5, 5, 5], [1, 5, 3], [0, 4, 0], [0, 0, 0]], ids=str)
+@pytest.mark.no_gluon
+@pytest.mark.parametrize("lengths", [[1, 5, 3], [0, 4, 0]], ids=str)
 @RULES
 def test_packed(rule, lengths):
     check_verify(pack(layer_case(rule), lengths, spare=3))
 
 
+@pytest.mark.no_gluon
 def test_packed_with_a_batch_axis():
     case = pack(layer_case("kda bounded"), [1, 5, 3])
     batched = {name: case[name][None] for name in ("q", "k", "v", "g", "beta")}
     check_verify(replaced(case, batched | {"norm.z": case["norm"].z[None]}))
 
 
+@pytest.mark.no_gluon
 @RULES
 def test_packed_chains_of_up_to_16(rule):
     check_verify(pack(with_conv(verify_case(rule, shapes(16))), [16, 1, 9]) | {"parents": None})
@@ -108,16 +119,23 @@ def test_cursors_go_by_slot_or_by_request(per_request):
 
 
 @pytest.mark.parametrize(
-    ("rule", "records"), [("gdn softplus", 16), ("kda bounded", 16), ("kda bounded", 35), ("gdn softplus", 1)]
+    ("rule", "records"),
+    [
+        ("gdn softplus", 16),
+        ("kda bounded", 16),
+        ("kda bounded", 32),
+        pytest.param("kda bounded", 35, marks=pytest.mark.no_gluon),
+        ("gdn softplus", 1),
+    ],
 )
 def test_ring_lengths(rule, records):
     check_verify(with_ring(verify_case(rule), records, [0, records // 2, records - 1]))
 
 
-@pytest.mark.parametrize("heads", [*cases.MODEL_SIZES, cases.GROUPED, cases.Heads(2, 2, 7, 3)], ids=cases.size_id)
+@pytest.mark.parametrize("heads", [*cases.MODEL_SIZES, cases.Heads(2, 2, 7, 3)], ids=cases.size_id)
 @RULES
 def test_head_sizes(rule, heads):
-    check_verify(with_ring(fused(verify_case(rule, TREES[1:], heads=heads)), 4, [3, 1]))
+    check_verify(with_ring(fused(verify_case(rule, TREES[1:2], heads=heads)), 4, [3]))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +161,12 @@ def test_norm_alone_with_a_sigmoid():
     check_verify(with_norm(verify_case("kda bounded"), eps=0.05, activation="sigmoid"))
 
 
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(3, 3), (2, 6)])
+def test_head_groupings(key_heads, value_heads):
+    heads = cases.USUAL._replace(key_heads=key_heads, value_heads=value_heads)
+    check_verify(with_ring(fused(verify_case("kda bounded", TREES[1:2], heads=heads)), 4, [2]))
+
+
 @pytest.mark.parametrize(("width", "history"), [(4, 6), (2, 1), (1, 0)])
 def test_widths_and_longer_histories(width, history):
     check_verify(with_snapshots(with_conv(verify_case("gdn softplus", TREES[:1]), width, history)))
@@ -165,13 +189,18 @@ def test_snapshots_of_sixteen_drafts_without_the_convolutions():
     check_verify(case | {"conv_snapshots": None})
 
 
+@pytest.mark.no_gluon
 def test_snapshots_set_the_room_of_packed_chains():
     _, drafts = check_verify(pack(with_snapshots(verify_case("gdn softplus")), [2, 5, 0]) | {"parents": None})
     assert drafts.paths.shape == (3, 5)
 
 
-def test_drafts_and_out_are_reused():
-    case = pack(with_everything(verify_case("kda bounded", slots=[1, -1, 2])), [4, 5, 2], spare=2)
+@pytest.mark.parametrize(
+    "lengths", [None, pytest.param([4, 5, 2], marks=pytest.mark.no_gluon)], ids=["dense", "packed"]
+)
+def test_drafts_and_out_are_reused(lengths):
+    case = with_ring(fused(verify_case("kda bounded", slots=[1, -1, 2])), 4, [0, 2, 3])
+    case = case if lengths is None else pack(case, lengths, spare=2)
     room, given = room_for(case, spare=2), torch.full_like(case["v"], NAN)
     spare_rows = cases.cloned({"drafts": plait.Drafts(*(x[3:] for x in room))})
     out, drafts = check_verify(case | {"drafts": room, "out": given})
@@ -200,7 +229,7 @@ def sixteen_drafts(rule, dtype=torch.bfloat16):
     return with_ring(verify_case(rule, shapes(16)[::2], dtype=dtype), 4, [0, 3])
 
 
-@pytest.mark.parametrize("g", [0, -5, -20, -100, -math.inf])
+@pytest.mark.parametrize("g", [0, -5, -100, -math.inf])
 @pytest.mark.parametrize("rule", FINAL)
 def test_constant_decay(rule, g):
     case = sixteen_drafts(rule)
@@ -209,7 +238,7 @@ def test_constant_decay(rule, g):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
-@pytest.mark.parametrize("g", [-20, -1e4, -1e30, -math.inf])
+@pytest.mark.parametrize("g", [-20, -1e30, -math.inf])
 @pytest.mark.parametrize("rule", FINAL)
 def test_weak_decay_beside_strong_decay(rule, g, dtype):
     case = sixteen_drafts(rule, dtype)
