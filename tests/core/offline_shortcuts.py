@@ -142,6 +142,24 @@ def packed_decode():
     return empty(2, 256), *gates, 0.2, torch.empty(3, 4, 32, 32), empty(2, 1, 4, 32), index(2), True
 
 
+def recurrent_update():
+    q, k, v, a, b, pool = tokens(1, 4)
+    args = torch.empty(4), a[0], torch.empty(4), 2.0, 20.0, q, k, v, b[0], pool, index(5)
+    tree = {"intermediate_states_buffer": torch.empty(2, 2, 4, 32, 32), "retrieve_parent_token": index(5, 2)}
+    return sglang.fused_sigmoid_gating_delta_rule_update, args, tree | {"cu_seqlens": index(3)}
+
+
+def conv_update():
+    args = empty(2, 4, 64).mT, empty(3, 64, 3), empty(64, 4)
+    return sglang.causal_conv1d_update, args, {"intermediate_conv_window": empty(2, 4, 64, 3)}
+
+
+def fused_kda():
+    conv = empty(3, 3, 192), *(torch.empty(4, 64) for _ in range(3)), torch.empty(192)
+    rest = torch.empty(2), torch.empty(64), empty(2, 64), torch.empty(32), torch.empty(3, 2, 32, 32), index(2)
+    return sglang.kda_fused_decode, (empty(2, 192), empty(2, 64), empty(2, 2), *conv, *rest, 0.2, 1e-5), {}
+
+
 CALLS = {
     "decode": lambda: (plait.delta_decode, tokens(2), options(out=empty(2, 4, 32))),
     "fused decode": lambda: (plait.delta_decode, tokens(2), fused(2)),
@@ -159,6 +177,10 @@ CALLS = {
         {"num_splits": 2, "return_lse": True},
     ),
     "drop-in": lambda: (sglang.fused_recurrent_gated_delta_rule_packed_decode, packed_decode(), {}),
+    "recurrent drop-in": recurrent_update,
+    "conv drop-in": conv_update,
+    "fused drop-in": fused_kda,
+    "norm drop-in": lambda: (sglang.rms_norm_gated, (), {"x": empty(2, 32), "weight": empty(32), "bias": empty(32)}),
 }
 
 

@@ -1,5 +1,6 @@
 """Drop-ins for SGLang's attention kernels, in one flat namespace."""
 
+from plait.compat.sglang._conv import causal_conv1d_fn, causal_conv1d_update
 from plait.compat.sglang._decode import (
     fused_recurrent_gated_delta_rule_packed_decode,
     fused_recurrent_kda_packed_decode,
@@ -8,6 +9,9 @@ from plait.compat.sglang._decode import (
     helion_fused_recurrent_kda_replayssm_decode,
 )
 from plait.compat.sglang._flash_attention import flash_attn_varlen_func, flash_attn_with_kvcache
+from plait.compat.sglang._fused_decode import kda_fused_decode, kda_fused_decode_covered
+from plait.compat.sglang._norm import rms_norm_gated
+from plait.compat.sglang._recurrent import fused_sigmoid_gating_delta_rule_update
 from plait.compat.sglang._residual import attn_res_fused_tma
 from plait.compat.sglang._sequences import (
     chunk_gated_delta_rule,
@@ -19,6 +23,8 @@ from plait.compat.sglang._tnd import fused_infer_attention_varlen
 
 __all__ = [
     "attn_res_fused_tma",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "flash_attn_varlen_func",
@@ -29,6 +35,10 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_kda_packed_decode",
     "fused_recurrent_linear_replayssm_decode",
+    "fused_sigmoid_gating_delta_rule_update",
     "helion_fused_recurrent_kda_packed_decode",
     "helion_fused_recurrent_kda_replayssm_decode",
+    "kda_fused_decode",
+    "kda_fused_decode_covered",
+    "rms_norm_gated",
 ]
