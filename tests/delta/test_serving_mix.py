@@ -19,11 +19,13 @@ SLOTS, DRAFTS = 5, 5
 
 
 class Server:
-    """`histories` has the tokens of the request in each slot that has one."""
+    """`histories` has the tokens and outputs of the request in each slot that has one."""
 
     def __init__(self, rule, dtype, records, seed):
         self.rule, self.dtype, self.random, self.histories = rule, dtype, random.Random(seed), {}
-        self.layer = cases.fused(cases.tokens(rule, 0, dtype=dtype) | {"state": cases.pool(SLOTS)})
+        layer = cases.with_conv(cases.tokens(rule, 0, dtype=dtype) | {"state": cases.pool(SLOTS)})
+        # A smaller eps would magnify the outputs that nearly cancel, which a prefill's three ops round between them.
+        self.layer = cases.with_norm(layer, eps=1e-3)
         self.ring = cases.with_ring(self.layer | {"slots": ints([])}, records, [])["ring"] if records else None
         for slot in range(SLOTS):
             self.spoil(slot)
@@ -48,10 +50,11 @@ class Server:
         return cases.three_ops(reference, case)[0], case["state"][0]
 
     def follow(self, slot, tokens, index, out):
-        """Checks the outputs of the tokens at `index` as the next in `slot`. Returns the history with them."""
+        """Checks the request in `slot` with the tokens at `index` as its next. Returns the history with them."""
+        tokens = tokens | {"out": out}
         past = self.histories.get(slot, {name: x[index][:0] for name, x in tokens.items()})
         history = {name: torch.cat([past[name], x[index]]) for name, x in tokens.items()}
-        assert_close(out[index], self.expected(history)[0][-len(out[index]) :])
+        assert_close(history["out"], self.expected(history)[0])
         return history
 
     def some_running(self):
@@ -100,7 +103,7 @@ class Server:
         """A new request, beside more of the prompt of a running one."""
         slots = [self.claim(), *(self.some_running()[:1] if self.histories else [])]
         self.flush(slots[1:])
-        lengths = [self.random.randint(2, 9) for _ in slots]
+        lengths = [self.random.randint(6, 12) for _ in slots]  # in bf16, fewer outputs may all be sums that cancel
         tokens, bounds = self.new_tokens(sum(lengths)), boundaries(lengths)
         batch = {
             "cu_seqlens": bounds,
@@ -144,9 +147,9 @@ class Server:
     [(torch.float32, 4), (torch.float32, 0), (torch.bfloat16, 4)],
     ids=["fp32 ring", "fp32", "bf16 ring"],
 )
-@pytest.mark.parametrize(("rule", "seed"), [("gdn softplus", 0), ("kda bounded", 1)])
-def test_every_request_follows_its_own_tokens(rule, seed, dtype, records, backend):
-    server = Server(rule, dtype, records, seed)
+@pytest.mark.parametrize(("rule", "order"), [("gdn softplus", 0), ("kda bounded", 1)])
+def test_every_request_follows_its_own_tokens(rule, order, dtype, records, backend):
+    server = Server(rule, dtype, records, order)
     cycle = [server.decode] * 5 + [server.speculate] * 3 + [server.prefill, server.flush, server.copy, server.finish]
     actions = cycle * (2 if (DEVICE, backend) == ("cpu", "triton") else 8)  # the interpreter is slow
     server.random.shuffle(actions)
