@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import plait
+from plait.compat import sglang
 from plait.core.portable.launch import describe
 from plait.core.portable.views import View, fetch, loose_view, store, view
 from plait.core.shortcut import forget_shortcuts
@@ -102,14 +103,46 @@ def prefill(key_dim, value_dim, kind, dtype=torch.bfloat16, snapshots=False, tok
     plait.delta_prefill(*tensors, cu_seqlens=index(3), has_state=index(2), **options)
 
 
-def decode(key_dim, value_dim, kind, ring=False, flush=None, requests=2, pool_dtype=torch.float32):
+def ring_of(key_dim, value_dim, kind, records=16, flush=None):
+    g = torch.empty(3, 4, records, *(() if kind == "gdn" else (key_dim,)))
+    return plait.ReplayRing(
+        torch.empty(3, 4, records, value_dim), torch.empty(3, 2, records, key_dim), g, index(3), flush
+    )
+
+
+def fused_options(v, key_dim):
+    channels = 4 * key_dim + 4 * v.shape[-1]
+    conv = plait.Conv(empty(channels, 4), empty(3, channels, 3), empty(channels))
+    return {"conv": conv, "norm": plait.Norm(torch.empty_like(v), empty(v.shape[-1]))}
+
+
+def decode(key_dim, value_dim, kind, ring=False, flush=None, requests=2, pool_dtype=torch.float32, fused=False):
     (*tensors, pool), options = delta_inputs(requests, key_dim, value_dim, kind, torch.bfloat16)
     options["slots"] = index(requests)
     if ring:
-        g = torch.empty(3, 4, 16, *tensors[3].shape[2:])
-        d, k = torch.empty(3, 4, 16, value_dim), torch.empty(3, 2, 16, key_dim)
-        options["ring"] = plait.ReplayRing(d, k, g, index(2), flush)
+        options["ring"] = ring_of(key_dim, value_dim, kind, flush=flush)
+    if fused:
+        options |= fused_options(tensors[2], key_dim)
     plait.delta_decode(*tensors, pool.to(pool_dtype), **options)
+
+
+def speculate(key_dim, value_dim, kind, drafts, records=0, requests=2, dtype=torch.bfloat16, snapshots=False):
+    """A fused verify of packed trees and its commit, and with `records` the upkeep of such a ring."""
+    tensors, options = delta_inputs(requests * drafts, key_dim, value_dim, kind, dtype)
+    pool, slots, last = tensors[5], index(requests), index(requests)
+    ring = ring_of(key_dim, value_dim, kind, records, index(requests)) if records else None
+    options |= fused_options(tensors[2], key_dim) | {"slots": slots, "ring": ring, "parents": index(requests, drafts)}
+    conv_state = options["conv"].state
+    if snapshots:
+        options["snapshots"] = torch.empty(requests, drafts, *pool.shape[1:])
+        options["conv_snapshots"] = empty(requests, drafts, *conv_state.shape[1:])
+    _, verified = plait.delta_verify(*tensors, cu_seqlens=index(requests + 1), **options)
+    plait.delta_commit(pool, verified, last, slots=slots, ring=ring, conv_state=conv_state)
+    if ring is not None:
+        plait.replay_advance(ring, slots, drafts=verified, last=last)
+        plait.replay_advance(ring, slots)
+        plait.replay_flush(pool, ring, slots)
+        plait.replay_reset(ring, slots)
 
 
 def residual(tokens, hidden=7168, dtype=torch.bfloat16):
@@ -120,6 +153,33 @@ def residual(tokens, hidden=7168, dtype=torch.bfloat16):
 
 def conv(tokens, **options):
     plait.causal_conv(empty(tokens, 1024), empty(1024, 4), empty(1024), empty(3, 1024, 3), slots=index(2), **options)
+
+
+def recurrent(requests, drafts, kda, verify=False):
+    """SGLang's decode, or with `verify` a tree with every buffer and another softplus."""
+    channels, tokens = (128,) if kda else (), requests * drafts
+    q, v, a, b = empty(1, tokens, 2, 128), empty(1, tokens, 4, 128), empty(1, tokens, 4, *channels), empty(tokens, 4)
+    gate = torch.empty(4), a, torch.empty(4, *channels), 2.0 if verify else 1.0, 20.0
+    options = {"use_qk_l2norm_in_kernel": True, "cu_seqlens": index(requests + 1), "is_kda": kda}
+    if verify:
+        options |= {
+            "intermediate_states_buffer": empty(2, 4, 4, 128, 128),
+            "intermediate_state_indices": index(requests),
+            "retrieve_parent_token": index(requests, drafts),
+            "cache_ring": True,
+            "replayssm_rawv": empty(3, 4, 16, 128),
+            "replayssm_rawk": empty(3, 2, 16, 128),
+            "replayssm_g": torch.empty(3, 4, 16, *channels),
+            "replayssm_beta": torch.empty(3, 4, 16),
+        }
+    pool = torch.empty(3, 4, 128, 128)
+    sglang.fused_sigmoid_gating_delta_rule_update(*gate, q, q, v, b, pool, index(requests), **options)
+
+
+def draft_conv(requests, drafts):
+    x, pool, windows = empty(requests, drafts, 256).mT, empty(3, 256, 16), empty(3, 8, 256, 3)
+    slots, tree = index(requests), [index(requests, drafts) for _ in range(3)]
+    sglang.causal_conv1d_update(x, pool, empty(256, 4), None, "silu", None, slots, slots, windows, slots, *tree)
 
 
 def invariant_attention(*sizes, **options):
@@ -179,9 +239,18 @@ CASES = {
     "crowded decode": lambda: decode(128, 128, "kda", requests=256, pool_dtype=torch.bfloat16),
     "gdn replay": lambda: decode(96, 192, "gdn", ring=True, flush=index(2)),
     "kda replay": lambda: decode(128, 128, "kda", ring=True),
+    "fused decode": lambda: decode(256, 256, "gdn", fused=True),
+    "fused replay": lambda: decode(128, 128, "bounded kda", ring=True, fused=True),
+    "gdn drafts": lambda: speculate(96, 192, "gdn", 5, snapshots=True),
+    "kda drafts, long ring": lambda: speculate(128, 128, "bounded kda", 16, records=64),
+    "kda drafts 256 fp32": lambda: speculate(256, 256, "kda", 16, records=32, dtype=torch.float32),
     "conv prefill": lambda: conv(100, cu_seqlens=index(3)),
     "conv decode": lambda: conv(2),
     "norm": lambda: plait.gated_norm(empty(5, 4, 128), empty(5, 4, 128), empty(128)),
+    "layer norm": lambda: sglang.rms_norm_gated(x=empty(5, 256), weight=empty(256), bias=empty(256), group_size=64),
+    "recurrent decode": lambda: recurrent(256, 1, kda=True),
+    "recurrent tree": lambda: recurrent(2, 4, kda=False, verify=True),
+    "draft conv": lambda: draft_conv(2, 4),
     "residual decode": lambda: residual(1),
     "residual decode fp32": lambda: residual(1, 8192, torch.float32),
     "residual of the widest rows": lambda: residual(2, 65536),
@@ -210,8 +279,12 @@ def serve(tokens, requests):
         plait.delta_prefill(*tensors, cu_seqlens=boundaries, **options | {"slots": slots})
         tensors, options = delta_inputs(requests, 128, 128, kind, torch.bfloat16)
         plait.delta_decode(*tensors, **options | {"slots": slots})
+    decode(128, 128, "gdn", ring=True, requests=requests, fused=True)
+    speculate(128, 128, "gdn", 4, records=16, requests=requests)
     plait.causal_conv(empty(tokens, 256), empty(256, 4), None, empty(3, 256, 3), slots=slots, cu_seqlens=boundaries)
     plait.gated_norm(empty(tokens, 4, 128), empty(tokens, 4, 128), empty(128))
+    recurrent(requests, 1 + tokens % 8, kda=False, verify=True)
+    draft_conv(requests, 2 + tokens % 7)
     residual(tokens, 512)
     q, k, cache = empty(tokens, 8, 128), empty(tokens, 2, 128), empty(64, 16, 2, 128)
     plait.attention(q, k, k, cu_seqlens_q=boundaries, cu_seqlens_k=boundaries, causal=True, return_lse=True)
