@@ -39,7 +39,7 @@ def run(capsys, monkeypatch):
 
 @pytest.fixture
 def hopper_ops():
-    return ("delta_prefill", "delta_decode", "delta_verify") if ON_HOPPER else ()
+    return ("delta_prefill", "delta_decode", "delta_verify", "delta_commit", "replay_flush") if ON_HOPPER else ()
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def convolution_of(call: DecodeCall | VerifyCall) -> Convolution:
     if call.conv_state is None or call.conv_weight_q is None:
         return Convolution(None, None, None, None, None, *map(tl.constexpr, (0, 0, False, 0)))
     key_channels, width = call.conv_weight_q.shape
-    weights = map(view, (call.conv_weight_q, call.conv_weight_k, call.conv_weight_v))
+    weights = view(call.conv_weight_q), view(call.conv_weight_k), view(call.conv_weight_v)
     sizes = map(tl.constexpr, (width, call.conv_state.shape[2], call.conv_silu, key_channels))
     return Convolution(pool_view(call.conv_state), *weights, view(call.conv_bias), *sizes)
 
@@ -75,7 +75,7 @@ def convolve_token(
     conv: Convolution, PART: tl.constexpr, x: tl.tensor, slot: tl.tensor, channels: tl.tensor, inside: tl.tensor
 ) -> tl.tuple:
     """(x after the convolution, if there is one, and the window for `keep_window`)"""
-    window = ()
+    window: tl.tuple = ()
     if conv.width:
         for age in tl.static_range(conv.history):
             window += (load(conv.state, (slot, among_all(conv, PART, channels), age), inside),)
@@ -115,7 +115,8 @@ def load_drafts(
     if conv.width:
         channels = head * DIM + columns
         store(kept, (request, draft, among_all(conv, PART, channels)), values, present & keeps)
-        window, earlier = (values,), tl.where(draft < length, draft, 0)
+        window: tl.tuple = (values,)
+        earlier = tl.where(draft < length, draft, 0)
         for _ in tl.static_range(conv.width - 1):
             earlier = parent_of(parents, request, earlier)
             past = load(

@@ -53,7 +53,7 @@ def why_not_multiply(call: VerifyCall | CommitCall) -> str | None:
 def ring_of(call: DecodeCall | VerifyCall | CommitCall, least_block: int = 1) -> Records:
     if call.ring_d is None or call.ring_k is None or call.ring_g is None:
         return _NO_RECORDS
-    views = map(pool_view, (call.ring_d, call.ring_k, call.ring_g))
+    views = pool_view(call.ring_d), pool_view(call.ring_k), pool_view(call.ring_g)
     return Records(*views, tl.constexpr(padded(ring_length(call), least_block)), tl.constexpr(call.ring_g.dim() == 4))
 
 

@@ -177,7 +177,8 @@ def _verify_kernel(
         key_shares, query_shares = dot32(faded, tl.trans(key), None, BULK), dot32(faded, tl.trans(query), None, BULK)
         query, key = query * exp(since), key * exp(since)
 
-    outputs, squares = (), 0.0
+    outputs: tl.tuple = ()
+    squares = 0.0
     for tile in tl.static_range(TILES):
         rows = tile * BV + tl.arange(0, BV)[:, None]
         wanted = (rows < V) & (along < length)
