@@ -1,21 +1,23 @@
 """Commit and flush on Hopper, as in `portable/commit.py`. A block of four warps streams one head's state."""
 
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from plait.core.hopper.primitives import column_index, for_columns, kernel, row_index, unswizzled, widen
+from plait.core.hopper.primitives import column_index, kernel, row_index, unswizzled
 from plait.core.portable.launch import follow_previous_kernel, padded, run
 from plait.core.portable.numerics import exp
-from plait.core.portable.views import View
+from plait.core.portable.views import View, at
 from plait.delta.calls import CommitCall
 from plait.delta.hopper.decode import why_not as why_not
-from plait.delta.hopper.records import BY_CHANNEL, VECTOR, live_bits, load_records, shared_copy, shared_vector
+from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import BV, LANES, STAGES, add_records, ask_for_tile, by_row, store_tile
+from plait.delta.hopper.tiles import LANES, add_records, ask_for_first_tiles, by_row, store_tile, take_tile
 from plait.delta.portable.commit import append_path, move_window, operands_of, room_of, sizes_of
 from plait.delta.portable.paths import accepted_path, count_drafts
 from plait.delta.portable.records import Cursors, Records, find_cursor
 from plait.delta.portable.slots import find_slot
+
+BV = gl.constexpr(32)
+STAGES = gl.constexpr(2)
 
 
 @kernel
@@ -37,10 +39,10 @@ def fold_kernel(
     WINDOW: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
-    LAYOUT: gl.constexpr = by_row(DTYPE, LANES)
+    LAYOUT: gl.constexpr = by_row(DTYPE, LANES, 4)
     TILES: gl.constexpr = D // BV
     request, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    tiles, rows = gl.allocate_shared_memory(DTYPE, [STAGES, BV, D], unswizzled(2)), gl.arange(0, D, VECTOR)
+    tiles, rows = gl.allocate_shared_memory(DTYPE, [STAGES, BV, D], unswizzled(2)), column_index(D, BY_CHANNEL)
     follow_previous_kernel()
 
     slot, _, owned = find_slot(slots, request, pool_size, pad_slot)
@@ -51,19 +53,16 @@ def fold_kernel(
     if not (owned & ((path != 0) | (cursor > 0))):
         return
 
-    choice, origin = (request, slot, path), (slot, head, 0)
+    choice, first = (request, slot, path), at(pool, (slot, head))
     if windows is not None:
         share, places = head * WINDOW[2] + column_index(WINDOW[2], BY_CHANNEL), row_index(WINDOW[3], BY_CHANNEL)
         move_window(x, windows, windows, (slot,), choice, share, places, WINDOW)
     if ring.block and last is not None:
         if not flush:
-            append_path(
-                drafts, ring, choice, head, cursor, row_index(drafts.block, BY_CHANNEL), rows[None, :], (GROUP, D, D)
-            )
+            append_path(drafts, ring, choice, head, cursor, row_index(drafts.block, BY_CHANNEL), rows, (GROUP, D, D))
             return
 
-    for tile in gl.static_range(STAGES):
-        ask_for_tile(tiles, pool, origin, tile, TILES, 1)
+    ask_for_first_tiles(tiles, first, TILES)
     since = 0.0
     if drafts.block:
         updates, keys, since = load_records(drafts, (request, head, head // GROUP), path, rows, since)
@@ -71,19 +70,15 @@ def fold_kernel(
     if ring.block:
         past_d, faded, since = load_records(ring, (slot, head, head // GROUP), live_bits(ring, cursor), rows, since)
         ring_d, ring_w = shared_copy(past_d), shared_copy(faded)
-    decay = shared_vector(D)
-    decay.store(gl.zeros([D], gl.float32, VECTOR) + exp(since))
-    reach = for_columns(decay, LAYOUT)
+    reach = shared_copy(exp(since)).load(LAYOUT)
 
     for tile in range(TILES):
-        async_copy.wait_group(STAGES - 1)
-        state = widen(tiles.index(tile % STAGES).load(LAYOUT)) * reach
-        ask_for_tile(tiles, pool, origin, tile + STAGES, TILES, 1)
+        state = take_tile(tiles, first, tile, TILES) * reach
         if ring.block:
             state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), tile)
         if drafts.block:
             state = add_records(state, drafts_d, drafts_w, path, tile)
-        store_tile(pool, origin, tile, TILES, state)
+        store_tile(first, tile, state)
 
 
 def launch(call: CommitCall) -> None:

@@ -1,5 +1,7 @@
 """Decode of the delta rule on Hopper: launches the kernel."""
 
+import math
+
 from plait.core.portable.descriptors import describable
 from plait.core.portable.launch import describe, run
 from plait.delta.calls import CommitCall, DecodeCall, VerifyCall
@@ -11,10 +13,15 @@ from plait.delta.portable.records import ring_length
 
 _DIM = D.value
 _RECORDS = 16, 32  # the least that the kernel pads a ring to, and the most that a thread's registers hold
-EARLY = 3
+EARLY = 0
 BIG_ROWS = 128
 SMALL = 1
 MAXNREG = None
+WARPS = 4
+BV = 32
+STAGES = 2
+EARLY_ROWS = 32
+ONCE = 2
 
 
 def why_not(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
@@ -47,6 +54,10 @@ def launch(call: DecodeCall) -> None:
         GROUP=heads // key_heads,
         NORMALIZE=call.normalize_qk,
         ROWS=rows,
-        num_warps=4,
+        AT_ONCE=1 if call.conv_state is None or call.ring_d is not None else math.gcd(heads // key_heads, ONCE),
+        BV=min(BV, rows),
+        STAGES=STAGES,
+        EARLY_ROWS=EARLY_ROWS,
+        num_warps=4 if call.ring_d is not None else WARPS,
         maxnreg=MAXNREG,
     )

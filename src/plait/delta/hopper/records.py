@@ -10,12 +10,6 @@ from plait.delta.hopper.stages import D
 from plait.delta.portable.records import Records, load_decays
 
 BY_CHANNEL = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # a thread has a whole column
-VECTOR = gl.constexpr(gl.SliceLayout(0, BY_CHANNEL.value))
-
-
-@gluon.jit
-def shared_vector(SIZE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.float32, [SIZE], unswizzled(1))
 
 
 @gluon.jit
@@ -38,11 +32,10 @@ def load_records(records: Records, place: gl.tuple, live: gl.tensor, rows: gl.te
     record, channels = records.block - 1 - row_index(records.block, BY_CHANNEL), column_index(D, BY_CHANNEL)
     wanted = (live >> record & 1) != 0
     next_g = load_decays(records, (row, head, record + 1), (live >> record & 2) != 0, channels, True)
-    first_g = load_decays(records, (row, head, 0), (live & 1) != 0, gl.arange(0, D, VECTOR), True)
+    first_g = load_decays(records, (row, head, 0), (live & 1) != 0, channels, True)
     keys = load(records.k, (row, key_head, record, channels), wanted)
-    updates = load(records.d, (row, head, record, rows[None, :]), wanted)
-    later += gl.zeros_like(gl.sum(next_g, 0))
-    return updates, keys * exp(running_sum(next_g, 0) + later[None, :]), gl.sum(next_g, 0) + first_g + later
+    updates = load(records.d, (row, head, record, rows), wanted)
+    return updates, keys * exp(running_sum(next_g, 0) + later), gl.sum(next_g, 0)[None, :] + first_g + later
 
 
 @gluon.jit

@@ -5,34 +5,30 @@ thread takes one channel through the convolution, the gates and the ring. Then e
 that a row's sums cost three shuffles. Last, a thread takes one row through the norm.
 """
 
-from typing import NamedTuple
-
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from plait.core.hopper.primitives import (
+    column_index,
     for_columns,
-    for_rows,
     kernel,
+    row_index,
     unswizzled,
-    widen,
 )
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.numerics import exp
-from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
-from plait.delta.hopper.records import BY_CHANNEL, VECTOR, live_bits, load_records, piece, shared_vector
+from plait.delta.hopper.records import live_bits, load_records, piece, shared_copy
 from plait.delta.hopper.stages import D
 from plait.delta.hopper.tiles import (
-    BV,
     LANES,
-    PREFETCH,
-    STAGES,
     add_records,
-    ask_for_tile,
+    ask_for_first_tiles,
     by_row,
     prefetch_rows,
     store_tile,
+    take_tile,
 )
 from plait.delta.portable.gates import NORM_EPS, Gates, load_log_decay, step_size
 from plait.delta.portable.layer import Convolution, OutputNorm, convolve_token, inverse_rms, keep_window, norm_gain
@@ -40,14 +36,9 @@ from plait.delta.portable.records import Cursors, Records, find_cursor, store_de
 from plait.delta.portable.slots import filler, find_slot
 
 
-class Shared(NamedTuple):
-    tiles: gl.shared_memory_descriptor  # [STAGES, BV, D] of the state
-    query: gl.shared_memory_descriptor  # [D], before normalisation, as is the key
-    key: gl.shared_memory_descriptor
-    reach: gl.shared_memory_descriptor  # [D], the decay from the pool's state to the new one
-    targets: gl.shared_memory_descriptor  # [rows]: v, less what the ring recalls
-    updates: gl.shared_memory_descriptor  # [rows]
-    answers: gl.shared_memory_descriptor  # [rows]: S (reach * q)
+@gluon.jit
+def _total(x: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.sum(x, 1), 0)
 
 
 @kernel
@@ -71,115 +62,107 @@ def step_kernel(
     GROUP: gl.constexpr,
     NORMALIZE: gl.constexpr,
     ROWS: gl.constexpr,
+    AT_ONCE: gl.constexpr,
+    BV: gl.constexpr,
+    STAGES: gl.constexpr,
+    EARLY_ROWS: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
-    LAYOUT: gl.constexpr = by_row(DTYPE, LANES)
+    BY_ROW: gl.constexpr = by_row(DTYPE, LANES, gl.num_warps())
+    BY_HEAD: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps() // 4, 4], [1, 0])
     MEMBERS: gl.constexpr = GROUP if conv.width else 1
-    TILES: gl.constexpr = ROWS // BV
-    AHEAD: gl.constexpr = min(STAGES, TILES * MEMBERS)
+    TILES: gl.constexpr = ROWS // BV  # of one head
     first_row, unit_heads = gl.program_id(0) % (D // ROWS) * ROWS, gl.program_id(0) // (D // ROWS) * MEMBERS
     request, first_head = unit_heads // HEADS, unit_heads % HEADS
-    key_head, channels, rows = first_head // GROUP, gl.arange(0, D, VECTOR), first_row + gl.arange(0, ROWS, VECTOR)
-    shared = Shared(
-        gl.allocate_shared_memory(DTYPE, [AHEAD, BV, D], unswizzled(2)),
-        shared_vector(D),
-        shared_vector(D),
-        shared_vector(D),
-        shared_vector(ROWS),
-        shared_vector(ROWS),
-        shared_vector(ROWS),
-    )
-    if ring.block:
-        ring_d = gl.allocate_shared_memory(gl.float32, [ring.block, ROWS], unswizzled(2))
-        ring_w = gl.allocate_shared_memory(gl.float32, [ring.block, D], unswizzled(2))
-        key_shares, query_shares = shared_vector(ring.block), shared_vector(ring.block)
+    key_head, channels, rows = first_head // GROUP, column_index(D, BY_HEAD), first_row + column_index(ROWS, BY_HEAD)
+    stages = gl.allocate_shared_memory(DTYPE, [min(STAGES, MEMBERS * TILES), BV, D], unswizzled(2))
+    updates = gl.allocate_shared_memory(gl.float32, [AT_ONCE, ROWS], unswizzled(2))
+    answers = gl.allocate_shared_memory(gl.float32, [AT_ONCE, ROWS], unswizzled(2))
     if gl.program_id(0) < early_blocks:
-        prefetch_rows(pool, slots, request, first_head, first_row, pool_size, ROWS * MEMBERS)
+        prefetch_rows(pool, slots, request, first_head, first_row, pool_size, min(EARLY_ROWS, ROWS * MEMBERS))
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
     query, key = load(q, (request, key_head, channels), None), load(k, (request, key_head, channels), None)
     cursor, ready, flush = find_cursor(cursors, request, slot, owned, 1)
-    origin = (slot, first_head, first_row)
+    first = at(pool, (slot, first_head, first_row))
     if owned:
-        for step in gl.static_range(AHEAD):
-            ask_for_tile(shared.tiles, pool, origin, step, TILES, MEMBERS)
-        if PREFETCH and TILES > AHEAD:
-            prefetch(at(pool, (slot, first_head, AHEAD * BV)), (TILES - AHEAD) * BV * D * DTYPE.primitive_bitwidth // 8)
+        ask_for_first_tiles(stages, first, MEMBERS * TILES)
     if not ready:
         async_copy.wait_group(0)
         for member in range(MEMBERS):
             store(
-                out, (request, first_head + member, rows), gl.zeros([ROWS], gl.float32, VECTOR) + filler(padding), None
+                out,
+                (request, first_head + member, rows),
+                gl.zeros([1, ROWS], gl.float32, BY_HEAD) + filler(padding),
+                None,
             )
         return
 
     query, q_window = convolve_token(conv, 0, query, slot, key_head * D + channels, None)
     key, k_window = convolve_token(conv, 1, key, slot, key_head * D + channels, None)
-    for member in range(MEMBERS):
-        head = first_head + member
-        value = load(v, (request, head, rows), None)
-        value, v_window = convolve_token(conv, 2, value, slot, head * D + rows, None)
+    for done in range(0, MEMBERS, AT_ONCE):
+        head = first_head + done
+        if AT_ONCE > 1:
+            head += row_index(AT_ONCE, BY_HEAD)
+        value, v_window = convolve_token(conv, 2, load(v, (request, head, rows), None), slot, head * D + rows, None)
         g = load_log_decay(gates, (request,), head, True, channels, True)
         beta, since = step_size(gates, load(gates.beta, (request, head), None)), g
         if norm.z is not None:
             gain = norm_gain(norm, (request, head), rows, True, True)
+        per_head = gl.zeros([AT_ONCE, 1], gl.float32, BY_HEAD)
         if ring.block:
             past_d, faded, since = load_records(ring, (slot, head, key_head), live_bits(ring, cursor), rows, g)
-            ring_w.store(faded)
+            ring_d, ring_w = gl.allocate_shared_memory(gl.float32, past_d.shape, unswizzled(2)), shared_copy(faded)
             if flush:
                 ring_d.store(past_d)
         else:
-            shared.targets.store(value)
-        keep_window(conv, 2, v_window, slot, head * D + rows, None)
-        shared.query.store(query)
-        shared.key.store(key)
-        shared.reach.store(gl.zeros([D], gl.float32, VECTOR) + exp(since))
+            targets = shared_copy(value)
+        all_q, all_k, betas, reaches = (
+            shared_copy(query),
+            shared_copy(key),
+            shared_copy(per_head + beta),
+            shared_copy(per_head + exp(since)),
+        )
 
-        read_q, read_k = for_columns(shared.query, LAYOUT), for_columns(shared.key, LAYOUT)
-        q_factor, k_factor = scale, 1.0
+        own_q, own_k, q_factor, k_factor = all_q.load(BY_ROW), all_k.load(BY_ROW), scale, 1.0
         if NORMALIZE:
-            q_factor *= gl.rsqrt(gl.sum(gl.sum(read_q * read_q, 1), 0) + NORM_EPS)
-            k_factor = gl.rsqrt(gl.sum(gl.sum(read_k * read_k, 1), 0) + NORM_EPS)
-        overlap, answer = k_factor * gl.sum(gl.sum(read_q * read_k, 1), 0), 0.0
+            q_factor *= gl.rsqrt(_total(own_q * own_q) + NORM_EPS)
+            k_factor = gl.rsqrt(_total(own_k * own_k) + NORM_EPS)
+        overlap, answer = k_factor * _total(own_q * own_k), 0.0
+        # Every warp has read the windows by now, as it has written to shared memory since.
+        keep_window(conv, 0, q_window, slot, key_head * D + channels, done == 0)
+        keep_window(conv, 1, k_window, slot, key_head * D + channels, done == 0)
+        keep_window(conv, 2, v_window, slot, head * D + rows, None)
         if ring.block:
-            weights = ring_w.load(LAYOUT)
-            key_shares.store(gl.sum(weights * read_k, 1))
-            query_shares.store(gl.sum(weights * read_q, 1))
-            recalled = gl.sum(past_d * for_rows(key_shares, BY_CHANNEL), 0)
-            answer = gl.sum(past_d * for_rows(query_shares, BY_CHANNEL), 0)
-            shared.targets.store(value - k_factor * recalled)
-        reach = for_columns(shared.reach, LAYOUT)
-        read_q, read_k = read_q * reach, read_k * reach
+            weights = ring_w.load(BY_ROW)
+            key_shares, query_shares = (
+                shared_copy(gl.sum(weights * own_k, 1)[:, None]),
+                shared_copy(gl.sum(weights * own_q, 1)[:, None]),
+            )
+            answer = gl.sum(past_d * query_shares.load(BY_HEAD), 0)[None, :]
+            targets = shared_copy(value - k_factor * gl.sum(past_d * key_shares.load(BY_HEAD), 0)[None, :])
 
-        for tile in range(TILES):
-            step = member * TILES + tile
-            async_copy.wait_group(AHEAD - 1)
-            state = widen(shared.tiles.index(step % AHEAD).load(LAYOUT))
-            target = piece(shared.targets, BV, tile).load(gl.SliceLayout(1, LAYOUT))
-            if AHEAD < TILES * MEMBERS:
-                ask_for_tile(shared.tiles, pool, origin, step + AHEAD, TILES, MEMBERS)
-            else:
-                async_copy.commit_group()
-            update = beta * (target - k_factor * gl.sum(state * read_k, 1))
-            piece(shared.updates, BV, tile).store(update)
-            piece(shared.answers, BV, tile).store(gl.sum(state * read_q, 1))
+        for tile in range(AT_ONCE * TILES):
+            state = take_tile(stages, first, done * TILES + tile, MEMBERS * TILES)
+            state *= for_columns(piece(reaches, reaches.shape[1], tile // TILES), BY_ROW)
+            missed = piece(targets, BV, tile).load(gl.SliceLayout(1, BY_ROW)) - k_factor * gl.sum(state * own_k, 1)
+            update = missed * piece(betas, 1, tile // TILES).load(gl.SliceLayout(1, BY_ROW))
+            piece(updates, BV, tile).store(update)
+            piece(answers, BV, tile).store(gl.sum(state * own_q, 1))
             if flush:
-                state *= for_columns(shared.reach, LAYOUT)
-                state += (k_factor * update)[:, None] * for_columns(shared.key, LAYOUT)
+                state += (k_factor * update)[:, None] * own_k
                 if ring.block:
                     state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), tile)
-                store_tile(pool, origin, step, TILES, state)
+                store_tile(first, done * TILES + tile, state)
 
-        updates = shared.updates.load(VECTOR)
-        answer = q_factor * (answer + shared.answers.load(VECTOR) + updates * overlap)
+        new_d = updates.load(BY_HEAD)
+        answer = q_factor * (answer + answers.load(BY_HEAD) + new_d * overlap)
         if norm.z is not None:
-            answer *= inverse_rms(norm, gl.sum(answer * answer, 0), D) * gain
+            answer *= inverse_rms(norm, gl.sum(answer * answer, 1)[:, None], D) * gain
         store(out, (request, head, rows), answer, None)
         if ring.block:
-            store(ring.d, (slot, head, cursor, rows), updates, not flush)
+            store(ring.d, (slot, head, cursor, rows), new_d, not flush)
             appends = (not flush) & (first_row == 0)
             store(ring.k, (slot, key_head, cursor, channels), key * k_factor, appends & (head % GROUP == 0))
             store_decays(ring, (slot, head, cursor), g, appends, channels, True)
-    keep_window(conv, 0, q_window, slot, key_head * D + channels, None)
-    keep_window(conv, 1, k_window, slot, key_head * D + channels, None)

@@ -25,10 +25,10 @@ from plait.core.hopper.primitives import (
     sync_warps,
 )
 from plait.core.portable.launch import follow_previous_kernel
-from plait.core.portable.numerics import LOG2_E
+from plait.core.portable.numerics import LOG2_E, exp
 from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
-from plait.delta.hopper.records import BY_CHANNEL, VECTOR, live_bits, load_records, piece, shared_copy, shared_vector
+from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, piece, shared_copy
 from plait.delta.hopper.stages import D
 from plait.delta.hopper.tiles import prefetch_rows
 from plait.delta.portable.gates import Gates, bounded, load_log_decay, step_size, unit
@@ -39,6 +39,7 @@ from plait.delta.portable.slots import filler, find_slot
 
 _HALF = gl.constexpr(D.value // 2)  # the rows of one product
 STAGES = gl.constexpr(1)
+EARLY_ROWS = gl.constexpr(128)
 
 
 @gluon.constexpr_function
@@ -145,7 +146,7 @@ def tree_kernel(
     present, wanted = draft < length, every_draft < length
     tiles = gl.allocate_shared_memory(DTYPE, [STAGES, _HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
     if gl.program_id(0) < early_blocks:
-        prefetch_rows(pool, slots, request, head, 0, pool_size, D)
+        prefetch_rows(pool, slots, request, head, 0, pool_size, EARLY_ROWS)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
@@ -173,9 +174,8 @@ def tree_kernel(
     value = load_drafts(v, conv, kept, 2, tree, parents, every_draft, head, rows, D, True)
     if ring.block:
         live = live_bits(ring, cursor)
-        past_d, faded, since = load_records(ring, (slot, head, key_head), live, gl.arange(0, D, VECTOR), 0.0)
-        ring_w, reach = shared_copy(faded), shared_vector(D)
-        reach.store(gl.zeros([D], gl.float32, VECTOR) + gl.exp2(since * LOG2_E))
+        past_d, faded, since = load_records(ring, (slot, head, key_head), live, rows, 0.0)
+        ring_w, reach = shared_copy(faded), shared_copy(exp(since))
     query, key = unit(query, NORMALIZE), unit(key, NORMALIZE)
     store(drafts.k, (request, key_head, draft, channels), key, present & owns_key)
     store_decays(drafts, (request, head, draft), g, present, channels, True)
@@ -205,7 +205,7 @@ def tree_kernel(
             shared_copy(ring_shares[0].permute([1, 0])),
             shared_copy(ring_shares[1].permute([1, 0])),
         )
-        query, key = query * for_columns(reach, BY_DRAFT), key * for_columns(reach, BY_DRAFT)
+        query, key = query * reach.load(BY_DRAFT), key * reach.load(BY_DRAFT)
 
     stacked = _nearest_tf32(gl.join(key, query).permute([0, 2, 1]).reshape([2 * N, D]))
     probes = gl.allocate_shared_memory(gl.float32, [2 * N, D], swizzled(D, 32), stacked)
