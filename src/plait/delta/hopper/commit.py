@@ -10,14 +10,14 @@ from plait.delta.calls import CommitCall
 from plait.delta.hopper.decode import why_not as why_not
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import LANES, add_records, ask_for_first_tiles, by_row, store_tile, take_tile
+from plait.delta.hopper.tiles import add_records, ask_for_tiles, by_row, store_tile, take_tile
 from plait.delta.portable.commit import append_path, move_window, operands_of, room_of, sizes_of
 from plait.delta.portable.paths import accepted_path, count_drafts
 from plait.delta.portable.records import Cursors, Records, find_cursor
 from plait.delta.portable.slots import find_slot
 
-BV = gl.constexpr(32)
-STAGES = gl.constexpr(2)
+_BV = gl.constexpr(32)
+_STAGES = gl.constexpr(2)
 
 
 @kernel
@@ -39,10 +39,10 @@ def fold_kernel(
     WINDOW: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
-    LAYOUT: gl.constexpr = by_row(DTYPE, LANES, 4)
-    TILES: gl.constexpr = D // BV
+    LAYOUT: gl.constexpr = by_row(DTYPE, 4)
+    TILES: gl.constexpr = D // _BV
     request, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    tiles, rows = gl.allocate_shared_memory(DTYPE, [STAGES, BV, D], unswizzled(2)), column_index(D, BY_CHANNEL)
+    tiles, rows = gl.allocate_shared_memory(DTYPE, [_STAGES, _BV, D], unswizzled(2)), column_index(D, BY_CHANNEL)
     follow_previous_kernel()
 
     slot, _, owned = find_slot(slots, request, pool_size, pad_slot)
@@ -62,7 +62,7 @@ def fold_kernel(
             append_path(drafts, ring, choice, head, cursor, row_index(drafts.block, BY_CHANNEL), rows, (GROUP, D, D))
             return
 
-    ask_for_first_tiles(tiles, first, TILES)
+    ask_for_tiles(tiles, first, 0, _STAGES)
     since = 0.0
     if drafts.block:
         updates, keys, since = load_records(drafts, (request, head, head // GROUP), path, rows, since)

@@ -1,27 +1,21 @@
 """Decode of the delta rule on Hopper: launches the kernel."""
 
-import math
+from typing import NamedTuple
 
+import torch
+
+from plait.core.backend import is_batch_invariant
 from plait.core.portable.descriptors import describable
 from plait.core.portable.launch import describe, run
 from plait.delta.calls import CommitCall, DecodeCall, VerifyCall
 from plait.delta.hopper.stages import D
 from plait.delta.hopper.step import step_kernel
-from plait.delta.portable.decode import operands_of
+from plait.delta.portable import decode as portable
 from plait.delta.portable.layer import why_not_convolve
 from plait.delta.portable.records import ring_length
 
 _DIM = D.value
 _RECORDS = 16, 32  # the least that the kernel pads a ring to, and the most that a thread's registers hold
-EARLY = 0
-BIG_ROWS = 128
-SMALL = 1
-MAXNREG = None
-WARPS = 4
-BV = 32
-STAGES = 2
-EARLY_ROWS = 32
-ONCE = 2
 
 
 def why_not(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
@@ -34,30 +28,59 @@ def why_not(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
     return why_not_convolve(call)
 
 
+def early_blocks(call: DecodeCall | VerifyCall) -> int:
+    """About as many as start before the kernel before them ends."""
+    return 3 * describe(call.q.device).processors
+
+
 def is_small(heads: int, processors: int) -> bool:
     """Whether a block for each of a batch's heads would leave processors idle."""
-    return heads < processors * SMALL
+    return heads < processors and not is_batch_invariant()
+
+
+class Tiles(NamedTuple):
+    span: int  # rows of a state for each block
+    rows: int  # at a time
+    stages: int
+    warps: int
+    registers: int
+
+
+def choose_tiles(call: DecodeCall) -> Tiles | None:
+    """None for a bare step on an fp32 pool: memory takes the portable kernel's small tiles 3% faster."""
+    requests, heads, _ = call.v.shape
+    fused = call.conv_state is not None or call.norm_z is not None
+    if call.ring_d is not None:
+        split = not fused and is_small(requests * heads, describe(call.q.device).processors)
+        return Tiles(32 if split else _DIM, 32, 2, 4, 128 if ring_length(call) <= _RECORDS[0] else 255)
+    if fused:
+        return Tiles(_DIM, 64, 2, 8, 128)
+    return None if call.state.dtype == torch.float32 else Tiles(64, 16, 3, 4, 96)
 
 
 def launch(call: DecodeCall) -> None:
-    requests, heads, _ = call.v.shape
-    key_heads, processors = call.k.shape[1], describe(call.q.device).processors
-    whole = call.conv_state is not None or call.norm_z is not None
-    rows = _DIM if whole else _DIM // 4 if is_small(requests * heads, processors) else BIG_ROWS
+    if (tiles := choose_tiles(call)) is None:
+        portable.launch(call)
+        return
+    (requests, heads, _), key_heads = call.v.shape, call.k.shape[1]
+    group, members, flags = heads // key_heads, 1, None
+    if call.conv_state is not None:
+        members = group if group % 2 else group // 2
+        flags = None if group % 2 else call.q.new_empty(requests, key_heads, _DIM, dtype=torch.int64)
     run(
         step_kernel,
-        (requests * (heads if call.conv_state is None else key_heads) * (_DIM // rows),),
+        (requests * heads // members * (_DIM // tiles.span),),
         call.q.device,
-        *operands_of(call, _RECORDS[0]),
-        int(EARLY * processors),
+        *portable.operands_of(call, _RECORDS[0]),
+        flags,
+        early_blocks(call),
         HEADS=heads,
-        GROUP=heads // key_heads,
+        GROUP=group,
         NORMALIZE=call.normalize_qk,
-        ROWS=rows,
-        AT_ONCE=1 if call.conv_state is None or call.ring_d is not None else math.gcd(heads // key_heads, ONCE),
-        BV=min(BV, rows),
-        STAGES=STAGES,
-        EARLY_ROWS=EARLY_ROWS,
-        num_warps=4 if call.ring_d is not None else WARPS,
-        maxnreg=MAXNREG,
+        MEMBERS=members,
+        ROWS=tiles.span,
+        BV=tiles.rows,
+        STAGES=tiles.stages,
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
     )

@@ -9,28 +9,25 @@ from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at
 from plait.delta.hopper.records import piece
 from plait.delta.hopper.stages import D
+from plait.delta.portable.slots import guess_slot
 
-LANES = gl.constexpr(16)
-STORE_POLICY = gl.constexpr("")
-LOAD_POLICY = gl.constexpr("")
-UNROLL = gl.constexpr(4)
+_AT_ONCE = gl.constexpr(4)  # records, so that their loads from shared memory overlap
 
 
 @gluon.constexpr_function
-def by_row(dtype: gl.dtype, LANES: int, warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout(
-        [1, min(128 // dtype.primitive_bitwidth, 128 // LANES)], [32 // LANES, LANES], [warps, 1], [1, 0]
-    )
+def by_row(dtype: gl.dtype, warps: int) -> gl.BlockedLayout:
+    """Half a warp for each row. With fewer lanes, the vectors that multiply a row would take too many registers."""
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [2, 16], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def _cells(first: gl.tensor, tile: gl.tensor, BV: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = by_row(first.dtype.element_ty, LANES, gl.num_warps())
+    LAYOUT: gl.constexpr = by_row(first.dtype.element_ty, gl.num_warps())
     return first + tile * (BV * D) + (row_index(BV, LAYOUT) * D + column_index(D, LAYOUT))
 
 
 @gluon.jit
-def ask_for_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr) -> None:
+def _ask_for_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr) -> None:
     """Tiles count from the pointer `first`, and run on into the next head."""
     if tile < TILES:
         async_copy.async_copy_global_to_shared(
@@ -40,10 +37,11 @@ def ask_for_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl
 
 
 @gluon.jit
-def ask_for_first_tiles(stages: gl.shared_memory_descriptor, first: gl.tensor, TILES: gl.constexpr) -> None:
-    STAGES: gl.constexpr = stages.shape[0]
-    for tile in gl.static_range(STAGES):
-        ask_for_tile(stages, first, tile, TILES)
+def ask_for_tiles(
+    stages: gl.shared_memory_descriptor, first: gl.tensor, START: gl.constexpr, END: gl.constexpr
+) -> None:
+    for tile in gl.static_range(START, END):
+        _ask_for_tile(stages, first, tile, END)
 
 
 @gluon.jit
@@ -51,9 +49,9 @@ def take_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.te
     """Waits for a tile, and gives its stage to a later one."""
     STAGES: gl.constexpr = stages.shape[0]
     async_copy.wait_group(STAGES - 1)
-    state = stages.index(tile % STAGES).load(by_row(stages.dtype, LANES, gl.num_warps()))
+    state = stages.index(tile % STAGES).load(by_row(stages.dtype, gl.num_warps()))
     if STAGES < TILES:
-        ask_for_tile(stages, first, tile + STAGES, TILES)
+        _ask_for_tile(stages, first, tile + STAGES, TILES)
     else:
         async_copy.commit_group()
     return widen(state)
@@ -61,7 +59,7 @@ def take_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.te
 
 @gluon.jit
 def store_tile(first: gl.tensor, tile: gl.tensor, state: gl.tensor) -> None:
-    gl.store(_cells(first, tile, state.shape[0]), state.to(first.dtype.element_ty), eviction_policy=STORE_POLICY)
+    gl.store(_cells(first, tile, state.shape[0]), state.to(first.dtype.element_ty))
 
 
 @gluon.jit
@@ -75,9 +73,9 @@ def add_records(
     """A tile plus its rows of D^T W, as `load_records` gave them. Tensor cores would round them."""
     LAYOUT: gl.constexpr = state.type.layout
     BV: gl.constexpr = state.shape[0]
-    for group in range(0, keys.shape[0], UNROLL):
-        if live >> group & ((1 << UNROLL) - 1):
-            for offset in gl.static_range(UNROLL):
+    for group in range(0, keys.shape[0], _AT_ONCE):
+        if live >> group & ((1 << _AT_ONCE) - 1):
+            for offset in gl.static_range(_AT_ONCE):
                 place = keys.shape[0] - 1 - offset - group
                 update = piece(updates, BV, place * (updates.shape[1] // BV) + tile)
                 state += for_rows(update, LAYOUT) * for_columns(piece(keys, D, place), LAYOUT)
@@ -85,7 +83,7 @@ def add_records(
 
 
 @gluon.jit
-def prefetch_rows(
+def prefetch_half(
     pool: View,
     slots: View | None,
     request: gl.tensor,
@@ -94,9 +92,7 @@ def prefetch_rows(
     pool_size: gl.tensor,
     ROWS: gl.constexpr,
 ) -> None:
-    """Rows of a state, from that head and row on. It may run while the kernel before still writes `slots`."""
-    slot = request
-    if slots is not None:
-        slot = gl.load(at(slots, (request,)), volatile=True)
-    BYTES: gl.constexpr = ROWS * D * pool.base.dtype.element_ty.primitive_bitwidth // 8
-    prefetch(at(pool, (slot, head, row)), gl.where((slot >= 0) & (slot < pool_size), BYTES, 0))
+    """Up to half a state, while the kernel before ends. With more, L2 would drop some of it before it is used."""
+    slot, inside = guess_slot(slots, request, pool_size)
+    BYTES: gl.constexpr = min(ROWS, D // 2) * D * pool.base.dtype.element_ty.primitive_bitwidth // 8
+    prefetch(at(pool, (slot, head, row)), gl.where(inside, BYTES, 0))

@@ -30,7 +30,7 @@ from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, piece, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import prefetch_rows
+from plait.delta.hopper.tiles import prefetch_half
 from plait.delta.portable.gates import Gates, bounded, load_log_decay, step_size, unit
 from plait.delta.portable.layer import Convolution, OutputNorm, inverse_rms, load_drafts, norm_gain
 from plait.delta.portable.paths import trace_paths
@@ -38,8 +38,6 @@ from plait.delta.portable.records import Cursors, Records, find_cursor, store_de
 from plait.delta.portable.slots import filler, find_slot
 
 _HALF = gl.constexpr(D.value // 2)  # the rows of one product
-STAGES = gl.constexpr(1)
-EARLY_ROWS = gl.constexpr(128)
 
 
 @gluon.constexpr_function
@@ -58,13 +56,11 @@ def _ask_for_half(
 
 
 @gluon.jit
-def _read_half(
-    tile: gl.shared_memory_descriptor, probes: gl.shared_memory_descriptor, LATER: gl.constexpr
-) -> gl.tensor:
-    """Half of the state's rows times the probes, once all but the `LATER` copies have come."""
+def _read_half(tile: gl.shared_memory_descriptor, probes: gl.shared_memory_descriptor) -> gl.tensor:
+    """Half of the state's rows times the probes, in tf32."""
     COLUMNS: gl.constexpr = probes.shape[0]
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 8])
-    async_copy.wait_group(LATER)
+    async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
     zeros = gl.zeros([_HALF, COLUMNS], gl.float32, PRODUCT)
@@ -144,19 +140,16 @@ def tree_kernel(
     draft, channels = row_index(N, BY_DRAFT), column_index(D, BY_DRAFT)
     every_draft, rows = row_index(N, BY_CHANNEL), column_index(D, BY_CHANNEL)
     present, wanted = draft < length, every_draft < length
-    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, _HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
+    tile = gl.allocate_shared_memory(DTYPE, [_HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
     if gl.program_id(0) < early_blocks:
-        prefetch_rows(pool, slots, request, head, 0, pool_size, EARLY_ROWS)
+        prefetch_half(pool, slots, request, head, 0, pool_size, D)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
     path, ordered = trace_paths(parents, request, draft, length, N)
     cursor, ready, _ = find_cursor(cursors, request, slot, owned, 0)
     if owned:
-        for half in gl.static_range(STAGES):
-            _ask_for_half(tiles.index(half), pool, slot, head, half)
-        if STAGES == 1:
-            prefetch(at(pool, (slot, head, _HALF)), _HALF * D * DTYPE.primitive_bitwidth // 8)
+        _ask_for_half(tile, pool, slot, head, 0)
     ready &= ordered
     gl.store(at(paths, (request, draft)), gl.where(ready, path, 0), present & (head == 0))
     if not ready:
@@ -180,6 +173,8 @@ def tree_kernel(
     store(drafts.k, (request, key_head, draft, channels), key, present & owns_key)
     store_decays(drafts, (request, head, draft), g, present, channels, True)
 
+    # Only now, or it would hold up the small loads.
+    prefetch(at(pool, (slot, head, _HALF)), _HALF * D * DTYPE.primitive_bitwidth // 8)
     G_SIZE: gl.constexpr = g.shape[1]
     all_g, all_keys, all_beta = shared_copy(bounded(g) * LOG2_E), shared_copy(key), shared_copy(beta)
     sums = gl.zeros_like(g)
@@ -209,10 +204,9 @@ def tree_kernel(
 
     stacked = _nearest_tf32(gl.join(key, query).permute([0, 2, 1]).reshape([2 * N, D]))
     probes = gl.allocate_shared_memory(gl.float32, [2 * N, D], swizzled(D, 32), stacked)
-    top = _read_half(tiles.index(0), probes, STAGES - 1)
-    if STAGES == 1:
-        sync_warps()
-        _ask_for_half(tiles.index(0), pool, slot, head, 1)
+    top = _read_half(tile, probes)
+    sync_warps()
+    _ask_for_half(tile, pool, slot, head, 1)
     output = gl.zeros([N, D], gl.float32, BY_CHANNEL)
     if ring.block:
         for record in gl.static_range(1, ring.block):
@@ -220,7 +214,7 @@ def tree_kernel(
             output += _column(query_shares, record) * _row(past_d, record)
     if norm.z is not None:
         gain = norm_gain(norm, (request, every_draft, head), rows, True, wanted)
-    recalled, answer = _by_channel(top, _read_half(tiles.index(STAGES - 1), probes, 0), N)
+    recalled, answer = _by_channel(top, _read_half(tile, probes), N)
 
     updates, output = all_beta.load(BY_CHANNEL) * (value - recalled), output + answer
     for earlier in gl.static_range(N):

@@ -2,16 +2,13 @@
 
 import torch
 
-from plait.core.portable.launch import describe, padded, run
+from plait.core.portable.launch import padded, run
 from plait.delta.calls import MAX_DRAFTS, VerifyCall
 from plait.delta.hopper import decode
 from plait.delta.hopper.tree import tree_kernel
 from plait.delta.portable import commit
 from plait.delta.portable.decode import operands_of
 from plait.delta.portable.verify import tree_operands_of
-
-EARLY = 3
-MAXNREG = None
 
 
 def why_not(call: VerifyCall) -> str | None:
@@ -30,13 +27,12 @@ def launch(call: VerifyCall) -> None:
         call.q.device,
         *operands_of(call, MAX_DRAFTS),
         *tree_operands_of(call),
-        int(EARLY * describe(call.q.device).processors),
+        decode.early_blocks(call),
         HEADS=heads,
         GROUP=heads // call.k.shape[2],
         NORMALIZE=call.normalize_qk,
         N=padded(drafts, 4),
         num_warps=4,
-        maxnreg=MAXNREG,
     )
     if call.snapshots is not None:
         commit.launch(call.snapshot_call())

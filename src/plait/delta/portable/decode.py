@@ -20,7 +20,8 @@ import triton.language as tl
 from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, widen
-from plait.core.portable.views import View, fetch, load, pool_view, store, view, within
+from plait.core.portable.prefetch import dense_bytes, prefetch
+from plait.core.portable.views import View, at, fetch, load, pool_view, store, view, within
 from plait.delta.calls import DecodeCall, VerifyCall
 from plait.delta.portable.gates import Gates, gates_of, load_log_decay, step_size, unit
 from plait.delta.portable.layer import (
@@ -45,9 +46,12 @@ from plait.delta.portable.records import (
     ring_of,
     store_decays,
 )
-from plait.delta.portable.slots import filler, find_slot
+from plait.delta.portable.slots import filler, find_slot, guess_slot
 
 _MAX_RING_ELEMENTS = 32768
+# How much of the pool is prefetched while the kernel before ends, and how far ahead after that. From about twice as
+# much on, L2 drops some of it before it is used.
+_EARLY_BYTES, _AHEAD_BYTES = 4 << 20, 5 << 20
 
 
 @triton.jit
@@ -89,6 +93,21 @@ def _replayed(
     return state
 
 
+@triton.jit
+def _prefetch_span(
+    pool: View,
+    slots: View | None,
+    program: tl.tensor,
+    pool_size: tl.tensor,
+    HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPAN_BYTES: tl.constexpr,
+) -> None:
+    slot, inside = guess_slot(slots, program // (PARTS * HEADS), pool_size)
+    prefetch(at(pool, (slot, program // PARTS % HEADS, program % PARTS * SPAN)), tl.where(inside, SPAN_BYTES, 0))
+
+
 @kernel
 def _decode_kernel(
     q: View,
@@ -105,6 +124,8 @@ def _decode_kernel(
     scale: float,
     pool_size: int,
     pad_slot: int,
+    early: int,
+    ahead_by: int,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     K: tl.constexpr,
@@ -116,6 +137,7 @@ def _decode_kernel(
     ALL_ROWS: tl.constexpr,
     WARPS: tl.constexpr,
     STAGES: tl.constexpr,
+    SPAN_BYTES: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (V + SPAN - 1) // SPAN
     MEMBERS: tl.constexpr = GROUP if conv.width else 1
@@ -124,6 +146,8 @@ def _decode_kernel(
     # Four channels to a thread whatever the dtype, or a 16-bit state is shuffled into the vectors' layout and back.
     key_head, channels = first_head // GROUP, tl.max_contiguous(tl.arange(0, BK), 4)[None, :]
     in_k, start, end = within(channels, K), part * SPAN, tl.minimum(part * SPAN + SPAN, V)
+    if SPAN_BYTES and tl.program_id(0) < early:
+        _prefetch_span(pool, slots, tl.program_id(0), pool_size, HEADS, PARTS, SPAN, SPAN_BYTES)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
@@ -145,6 +169,8 @@ def _decode_kernel(
             ahead = _fetch_rows(
                 pool, v, ring, place, request, cursor, first_rows, owned & _below(first_rows, end, V, BV)
             )
+        if SPAN_BYTES and tl.program_id(0) + ahead_by < tl.num_programs(0):
+            _prefetch_span(pool, slots, tl.program_id(0) + ahead_by, pool_size, HEADS, PARTS, SPAN, SPAN_BYTES)
         unit_q, unit_k = unit(query, NORMALIZE), unit(key, NORMALIZE)
         overlap, since = tl.sum(unit_k * unit_q, 1), g
         if ring.block:
@@ -242,15 +268,26 @@ def operands_of(call: DecodeCall | VerifyCall, least_block: int = 1) -> tuple[ob
     return *tokens, *memory, convolution_of(call), norm_of(call), call.scale, call.state.shape[0], call.pad_slot
 
 
+def _prefetched_bytes(call: DecodeCall, tiles: Tiles) -> int:
+    """A program's share of the state, or 0 if prefetching does not fit. It pays only for one fp32 tile to a program."""
+    _, _, value_dim, key_dim = call.state.shape
+    bare = call.ring_d is None and call.conv_state is None and call.state.element_size() == 4
+    aligned = dense_bytes(call.state) and value_dim % tiles.span == 0 and key_dim % 4 == 0
+    return 4 * tiles.span * key_dim if bare and aligned and tiles.span == tiles.rows else 0
+
+
 def launch(call: DecodeCall) -> None:
     requests, heads, value_dim = call.v.shape
     _, key_heads, key_dim = call.k.shape
     tiles = choose_tiles(call)
+    span_bytes = _prefetched_bytes(call, tiles)
     run(
         _decode_kernel,
         (requests * (heads if call.conv_state is None else key_heads) * ceil_div(value_dim, tiles.span),),
         call.q.device,
         *operands_of(call),
+        _EARLY_BYTES // max(span_bytes, 1),
+        _AHEAD_BYTES // max(span_bytes, 1),
         HEADS=heads,
         GROUP=heads // key_heads,
         K=key_dim,
@@ -263,5 +300,6 @@ def launch(call: DecodeCall) -> None:
         WARPS=tiles.warps,
         num_warps=tiles.warps,
         STAGES=tiles.stages,
+        SPAN_BYTES=span_bytes,
         num_stages=1,
     )
