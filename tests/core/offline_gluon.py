@@ -14,7 +14,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import plait
-from tests.core.offline import empty, index, offline
+from tests.core.offline import delta_inputs, empty, fused_options, index, offline, ring_of
 
 WHOLE, SPLIT = 512, 4096  # tokens
 
@@ -37,6 +37,20 @@ def prefill(kind, tokens=WHOLE, requests=2, heads=(2, 4), dtype=torch.bfloat16, 
     )
 
 
+def step(kind, ring=False, fused=False, slots=True, pool_dtype=torch.float32, drafts=0, tree=False):
+    """A decode, or with `drafts` a verify and its commit."""
+    tensors, options = delta_inputs(2 * max(drafts, 1), 128, 128, kind, torch.bfloat16)
+    *tokens, pool = tensors
+    tokens, pool = [x.unflatten(0, (2, drafts)) if drafts else x for x in tokens], pool.to(pool_dtype)
+    memory = {"slots": index(2) if slots else None, "ring": ring_of(128, 128, kind) if ring else None}
+    options |= memory | (fused_options(tokens[2], 128) if fused else {})
+    if not drafts:
+        plait.delta_decode(*tokens, pool, **options)
+        return
+    _, verified = plait.delta_verify(*tokens, pool, parents=index(2, drafts) if tree else None, **options)
+    plait.delta_commit(pool, verified, index(2), conv_state=options["conv"].state if fused else None, **memory)
+
+
 # A kernel takes long to compile, so the rarer options share a case.
 CASES = {
     "gdn, split": lambda: prefill("gdn", SPLIT),
@@ -44,6 +58,11 @@ CASES = {
     "bounded kda, split": lambda: prefill("bounded kda", SPLIT),
     "unbounded kda": lambda: prefill("kda"),
     "bounded kda, fp16, states": lambda: prefill("bounded kda", dtype=torch.float16, states=True),
+    "fused step, no slots": lambda: step("gdn", fused=True, slots=False),
+    "bf16 step": lambda: step("kda", pool_dtype=torch.bfloat16),
+    "fused step on a ring": lambda: step("bounded kda", ring=True, fused=True),
+    "chain, bf16, no slots": lambda: step("gdn", slots=False, pool_dtype=torch.bfloat16, drafts=4),
+    "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True),
 }
 
 

@@ -56,7 +56,7 @@ class Driver:
         scratch = {}
 
         def place(value):
-            if type(value) is not int or value < 1 << 32:
+            if type(value) is not int or value < 1 << 22:  # some builds of Python have their heap this low
                 return value
             for number, x in enumerate(tensors + made):
                 if 0 <= value - x.untyped_storage().data_ptr() < x.untyped_storage().nbytes():

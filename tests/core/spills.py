@@ -1,4 +1,4 @@
-"""The most bytes that each kernel of a Hopper prefill may spill. `python -m tests.core.offline_gluon` prints them."""
+"""The most bytes that each kernel of a Hopper call may spill. `python -m tests.core.offline_gluon` prints them."""
 
 # case: (on Triton 3.6, on later versions), each in the order in which a first call launches or compiles its kernels
 SPILLS = {
@@ -7,4 +7,9 @@ SPILLS = {
     "bounded kda, split": ([0, 0, 0, 0, 0, 4, 0, 0], [0, 0, 0, 0, 0, 8, 0, 0]),
     "unbounded kda": ([0, 0, 0, 8, 0, 0], [0, 0, 0, 36, 0, 0]),
     "bounded kda, fp16, states": ([0, 0, 0, 20, 0, 20], [0, 0, 0, 24, 0, 24]),
+    "fused step, no slots": ([0], [0]),
+    "bf16 step": ([0], [0]),
+    "fused step on a ring": ([16], [44]),
+    "chain, bf16, no slots": ([0, 0], [0, 0]),
+    "fused tree on a ring": ([0, 0], [0, 0]),
 }

@@ -148,5 +148,6 @@ def test_a_bf16_pool_is_no_worse_than_rounding_the_state_at_each_step(path, rule
 def test_nor_is_one_whose_ring_is_bf16_too(path, rule, full):
     ratios = against_rounding_each_step(path, rule, full, torch.bfloat16)
     assert (ratios < 1 + NOISE)[~STRONG].all(), ratios
+    assert (ratios < math.sqrt(2)).all(), ratios  # two roundings in place of one
     if not (ratios < 1 + NOISE).all():
         pytest.xfail(f"under strong decay a state is its last record, whose d and k are both rounded: {ratios[STRONG]}")

@@ -4,13 +4,14 @@ import functools
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from plait.core.portable import launch
 
 # Waits for the warps of one partition.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the old name lingers, but raises
+start_pointer_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 kernel = functools.partial(launch.kernel, jit=gluon.jit)

@@ -42,11 +42,19 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
 
 
 @triton.jit
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores would truncate, and such errors do not cancel."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def dot32(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b for fp32 operands, of which NVIDIA's tensor cores keep 11 bits with "tf32" and 21 with "tf32x3"."""
     if INTERPRETED:
         return dot(a, b, total)
     elif cuda_capability_geq(8, 0):
+        if PRECISION == "tf32":
+            a, b = nearest_tf32(a), nearest_tf32(b)
         return tl.dot(a, b, total, input_precision=PRECISION)
     else:
         return dot(a, b, total)

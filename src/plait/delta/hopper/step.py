@@ -96,7 +96,7 @@ def step_kernel(
     first = at(pool, (slot, first_head, first_row))
     if owned:  # more tiles would hold up the small loads, which are needed sooner
         ask_for_tiles(stages, first, 0, 1)
-    if not ready:
+    if (slots is not None or ring.block) and not ready:  # Gluon cannot compile a return that is never reached
         async_copy.wait_group(0)
         blank = gl.zeros([1, ROWS], gl.float32, BY_CHANNEL) + filler(padding)
         for member in range(MEMBERS):

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from plait.core.hopper.primitives import column_index, for_columns, for_rows, row_index, widen
+from plait.core.hopper.primitives import column_index, for_columns, for_rows, row_index, start_pointer_copy, widen
 from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at
 from plait.delta.hopper.records import piece
@@ -30,9 +30,7 @@ def _cells(first: gl.tensor, tile: gl.tensor, BV: gl.constexpr) -> gl.tensor:
 def _ask_for_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr) -> None:
     """Tiles count from the pointer `first`, and run on into the next head."""
     if tile < TILES:
-        async_copy.async_copy_global_to_shared(
-            stages.index(tile % stages.shape[0]), _cells(first, tile, stages.shape[1])
-        )
+        start_pointer_copy(stages.index(tile % stages.shape[0]), _cells(first, tile, stages.shape[1]))
     async_copy.commit_group()
 
 

@@ -21,11 +21,12 @@ from plait.core.hopper.primitives import (
     pick,
     relabel,
     row_index,
+    start_pointer_copy,
     swizzled,
     sync_warps,
 )
 from plait.core.portable.launch import follow_previous_kernel
-from plait.core.portable.numerics import LOG2_E, exp
+from plait.core.portable.numerics import LOG2_E, exp, nearest_tf32
 from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, piece, shared_copy
@@ -51,7 +52,7 @@ def _ask_for_half(
 ) -> None:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 128 // tile.dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
     cells = at(pool, (slot, head, HALF * _HALF)) + (row_index(_HALF, LAYOUT) * D + column_index(D, LAYOUT))
-    async_copy.async_copy_global_to_shared(tile, cells)
+    start_pointer_copy(tile, cells)
     async_copy.commit_group()
 
 
@@ -69,12 +70,6 @@ def _read_half(tile: gl.shared_memory_descriptor, probes: gl.shared_memory_descr
     else:
         rows = tile.load(gl.DotOperandLayout(0, PRODUCT, 1)).to(gl.float32)
         return warpgroup_mma(rows, probes.permute((1, 0)), zeros, use_acc=False)
-
-
-@gluon.jit
-def _nearest_tf32(x: gl.tensor) -> gl.tensor:
-    """Tensor cores would truncate."""
-    return gl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
 
 
 @gluon.jit
@@ -152,7 +147,8 @@ def tree_kernel(
         _ask_for_half(tile, pool, slot, head, 0)
     ready &= ordered
     gl.store(at(paths, (request, draft)), gl.where(ready, path, 0), present & (head == 0))
-    if not ready:
+    # Gluon cannot compile a return that is never reached.
+    if (slots is not None or parents is not None or ring.block) and not ready:
         async_copy.wait_group(0)
         store(
             out, (request, every_draft, head, rows), gl.zeros([N, D], gl.float32, BY_CHANNEL) + filler(padding), wanted
@@ -202,7 +198,7 @@ def tree_kernel(
         )
         query, key = query * reach.load(BY_DRAFT), key * reach.load(BY_DRAFT)
 
-    stacked = _nearest_tf32(gl.join(key, query).permute([0, 2, 1]).reshape([2 * N, D]))
+    stacked = nearest_tf32(gl.join(key, query).permute([0, 2, 1]).reshape([2 * N, D]))
     probes = gl.allocate_shared_memory(gl.float32, [2 * N, D], swizzled(D, 32), stacked)
     top = _read_half(tile, probes)
     sync_warps()

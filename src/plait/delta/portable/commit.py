@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
-from plait.core.portable.numerics import dot32, exp
+from plait.core.portable.numerics import dot, exp
 from plait.core.portable.prefetch import dense_bytes, prefetch
 from plait.core.portable.views import View, at, fetch, load, loose_view, pool_view, store, view, within
 from plait.delta.calls import MAX_DRAFTS, CommitCall
@@ -29,8 +29,6 @@ from plait.delta.portable.records import (
 )
 from plait.delta.portable.slots import find_slot
 
-# No later token corrects what is written beside a repeated key, so the products keep all the bits of fp32.
-_PRECISION = tl.constexpr("ieee")
 _TILE_ELEMENTS = 4096
 _WARPS = 4
 
@@ -90,7 +88,7 @@ def _add_records(
     faded: tl.tensor,
 ) -> tl.tensor:
     updates = load(records.d, (row, head, tl.arange(0, records.block)[None, :], rows), wanted)
-    return dot32(updates, faded, state, _PRECISION)
+    return dot(updates, faded, state)  # in full fp32: no later token corrects what is written beside a repeated key
 
 
 @kernel

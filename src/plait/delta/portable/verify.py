@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import follow_previous_kernel, kernel, padded, run
-from plait.core.portable.numerics import dot32, exp
+from plait.core.portable.numerics import dot, dot32, exp
 from plait.core.portable.prefetch import dense_bytes, prefetch
 from plait.core.portable.ragged import count_requests, count_tiles, find_tile
 from plait.core.portable.views import View, at, load, loose_view, store, view, within
@@ -156,8 +156,7 @@ def _verify_kernel(
     leads_to = (path >> down & 1) != 0  # [j, i]
     g = tl.where(present, bounded(g), 0.0)
     if gates.per_channel:
-        # Transposed, or every warp would hold all of it.
-        sums = tl.trans(dot32(tl.trans(g), leads_to.to(tl.float32), None, FINE))
+        sums = dot(tl.trans(leads_to.to(tl.float32)), g, None)
         overlaps, answers = _channel_products(query, key, sums, BANDS, BULK)
     else:
         sums_along = tl.sum(tl.where(leads_to, g, 0.0), 0, keep_dims=True)
