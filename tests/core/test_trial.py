@@ -10,8 +10,9 @@ import triton
 import plait
 from plait.core import op
 from plait.core.op import record_choices
-from plait.delta import ops
+from plait.delta import ops, replay, speculation
 from plait.delta.eager import prefill as eager
+from tests.delta import cases, draft_cases
 from tests.delta.cases import SQUARE, check, cloned, prefill_case, tokens, with_outputs
 from tests.support import ON_HOPPER
 
@@ -115,3 +116,16 @@ def test_the_real_hopper_kernel_passes(rule):
     choice = checked_choice(with_outputs(prefill_case(rule, [70, 9], heads=SQUARE), [1, -1]))
     assert (choice.backend, choice.passed_over) == ("hopper", {})
     assert list(ops._PREFILL._verdicts.values()) == [None]
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("name", ["delta_decode", "delta_verify", "delta_commit", "replay_flush"])
+def test_so_do_those_of_decoding(name, monkeypatch):
+    tried = next(x for x in (ops._DECODE, speculation._VERIFY, speculation._COMMIT, replay._FLUSH) if x.name == name)
+    monkeypatch.setattr(tried, "_verdicts", {})
+    monkeypatch.setattr(cases, "USUAL", SQUARE)
+    if name == "delta_decode":
+        check(plait.delta_decode, cases.with_ring(cases.fused(cases.decode_case("kda bounded", 2)), 4, [1, 3]))
+    else:
+        draft_cases.check_any(*draft_cases.typical(name))
+    assert list(tried._verdicts.values()) == [None]

@@ -1,14 +1,13 @@
-"""The made-up decodes on which the Hopper kernel is checked, on a Triton that has never run it."""
+"""The made-up calls on which the Hopper kernels are checked, on a Triton that has never run them."""
 
 import pytest
 import torch
 
 import plait
 from plait.core.trial import variant_of
-from plait.delta import values
-from plait.delta.eager import decode
-from plait.delta.samples import decodes_like
-from tests.delta import cases
+from plait.delta import samples, values
+from plait.delta.eager import commit, decode, verify
+from tests.delta import cases, draft_cases
 from tests.delta.cases import decode_case, fused, with_ring
 
 CASES = {
@@ -25,10 +24,10 @@ def test_samples_are_valid_calls_of_the_same_variant(name, monkeypatch):
     monkeypatch.setattr("plait.delta.ops._DECODE", calls.append)
     plait.delta_decode(**CASES[name]())
     (call,), random_state = calls, torch.get_rng_state()
-    samples = list(decodes_like(call))
+    made = list(samples.decodes_like(call))
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert [len(sample.q) for sample in samples] == [2, 160]
-    for sample in samples:
+    assert [len(sample.q) for sample in made] == [2, 160]
+    for sample in made:
         assert variant_of(sample._replace(pad_slot=call.pad_slot)) == variant_of(call)
         values.check_decode(sample)
         before = cases.cloned(sample)
@@ -37,3 +36,26 @@ def test_samples_are_valid_calls_of_the_same_variant(name, monkeypatch):
         flushed = (sample.state != before.state).flatten(1).any(1)
         assert flushed.any()
         assert flushed.all() == (call.ring_d is None)
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "like", "check", "backend", "written"),
+    [
+        ("delta_verify", "speculation._VERIFY", samples.verifies_like, values.check_verify, verify, "out"),
+        ("delta_commit", "speculation._COMMIT", samples.commits_like, values.check_commit, commit, "state"),
+        ("replay_flush", "replay._FLUSH", samples.commits_like, values.check_commit, commit, "state"),
+    ],
+    ids=["verify", "commit", "flush"],
+)
+def test_so_are_those_of_drafts_and_flushes(name, op, like, check, backend, written, monkeypatch):
+    function, case = draft_cases.typical(name)
+    calls = []
+    monkeypatch.setattr(f"plait.delta.{op}", calls.append)
+    function(**{key: value for key, value in case.items() if "snapshots" not in key})
+    (sample,) = like(*calls)
+    assert variant_of(sample) == variant_of(*calls)
+    check(sample)
+    before = getattr(sample, written).clone()
+    backend.launch(sample)
+    assert all(x.isfinite().all() for x in sample if torch.is_tensor(x))
+    assert not torch.equal(getattr(sample, written), before)

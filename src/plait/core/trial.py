@@ -40,7 +40,7 @@ def why_differs(
     sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
 ) -> str | None:
     """Runs both kernels on `sample`, and says what is wrong with the first, if anything. Waits for the device."""
-    written = {name: x for name in writes if (x := getattr(sample, name)) is not None}
+    written = {name: x for name in writes if (x := getattr(sample, name)) is not None and x.numel()}
     twin = sample._replace(**{name: x.clone() for name, x in written.items()})
     try:
         hopper(sample)
