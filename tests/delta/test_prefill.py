@@ -188,7 +188,9 @@ def test_prefill_then_decode_in_either_state_layout(key_first, backend):
     state = randn(2, 2, heads.key_dim, 128, dtype=torch.float32).mT if key_first else cases.pool(2, heads)
     shared = {"state": state, "slots": ints([1])}
     check_prefill(prefill_case("gdn", [65], heads=heads) | shared)
-    check(plait.delta_decode, cases.decode_case("gdn softplus", 1, heads=heads) | shared)
+    # Hopper's decode leaves a transposed pool to `triton`.
+    with plait.use_backend("triton" if key_first and backend == "hopper" else backend):
+        check(plait.delta_decode, cases.decode_case("gdn softplus", 1, heads=heads) | shared)
 
 
 @pytest.mark.parametrize("rule", ["gdn", "kda bounded"])

@@ -78,11 +78,11 @@ class Verify(Phase):
         self._drafts: dict[DeltaLayer, Drafts] = {}
 
     def delta(self, layer: DeltaLayer, qkv: Tensor, g: Tensor, beta: Tensor, norm: Norm) -> Tensor:
-        tree = {"cu_seqlens": self._batch.cu_seqlens, "parents": self._parents}
-        out, self._drafts[layer] = self.ops.delta_verify(
-            *layer.heads(qkv), g, beta, self._memory.state[layer], norm=norm, **tree, **self._layer_options(layer)
-        )
-        return out
+        # Dense, as the Hopper kernel takes them.
+        *tokens, z = (x.unflatten(0, self._parents.shape) for x in (*layer.heads(qkv), g, beta, norm.z))
+        options = {"parents": self._parents, "norm": norm._replace(z=z), **self._layer_options(layer)}
+        out, self._drafts[layer] = self.ops.delta_verify(*tokens, self._memory.state[layer], **options)
+        return out.flatten(0, 1)
 
     def _gather(self, paths: list[tuple[int, list[int]]]) -> tuple[Tensor, Tensor, Tensor]:
         """The packed k and v of each (request, path), and their boundaries."""
