@@ -126,14 +126,16 @@ def decode(key_dim, value_dim, kind, ring=False, flush=None, requests=2, pool_dt
     plait.delta_decode(*tensors, pool.to(pool_dtype), **options)
 
 
-def speculate(key_dim, value_dim, kind, drafts, records=0, requests=2, dtype=torch.bfloat16, snapshots=False):
-    """A fused verify of packed trees and its commit, and with `records` the upkeep of such a ring."""
+def speculate(key_dim, value_dim, kind, drafts, records=0, requests=2, dtype=torch.bfloat16, fused=False):
+    """A verify of packed trees, its commit, and with `records` a ring's upkeep. A `fused` one also takes snapshots."""
     tensors, options = delta_inputs(requests * drafts, key_dim, value_dim, kind, dtype)
     pool, slots, last = tensors[5], index(requests), index(requests)
     ring = ring_of(key_dim, value_dim, kind, records, index(requests)) if records else None
-    options |= fused_options(tensors[2], key_dim) | {"slots": slots, "ring": ring, "parents": index(requests, drafts)}
-    conv_state = options["conv"].state
-    if snapshots:
+    options |= {"slots": slots, "ring": ring, "parents": index(requests, drafts)}
+    conv_state = None
+    if fused:
+        options |= fused_options(tensors[2], key_dim)
+        conv_state = options["conv"].state
         options["snapshots"] = torch.empty(requests, drafts, *pool.shape[1:])
         options["conv_snapshots"] = empty(requests, drafts, *conv_state.shape[1:])
     _, verified = plait.delta_verify(*tensors, cu_seqlens=index(requests + 1), **options)
@@ -242,7 +244,7 @@ CASES = {
     "fused decode": lambda: decode(256, 256, "gdn", fused=True),
     "fused replay": lambda: decode(128, 128, "bounded kda", ring=True, fused=True),
     # Verify's loop over tiles is unrolled, and further tiles would add only to the time that it takes to compile.
-    "gdn drafts": lambda: speculate(96, 72, "gdn", 5, snapshots=True),
+    "gdn drafts": lambda: speculate(96, 72, "gdn", 5, fused=True),
     "kda drafts, long ring": lambda: speculate(128, 64, "bounded kda", 16, records=64),
     "kda drafts 256 fp32": lambda: speculate(256, 32, "bounded kda", 4, records=32, dtype=torch.float32),
     "conv prefill": lambda: conv(100, cu_seqlens=index(3)),
@@ -281,7 +283,7 @@ def serve(tokens, requests):
         tensors, options = delta_inputs(requests, 128, 128, kind, torch.bfloat16)
         plait.delta_decode(*tensors, **options | {"slots": slots})
     decode(128, 128, "gdn", ring=True, requests=requests, fused=True)
-    speculate(128, 128, "gdn", 4, records=16, requests=requests)
+    speculate(128, 128, "gdn", 4, records=16, requests=requests, fused=True)
     plait.causal_conv(empty(tokens, 256), empty(256, 4), None, empty(3, 256, 3), slots=slots, cu_seqlens=boundaries)
     plait.gated_norm(empty(tokens, 4, 128), empty(tokens, 4, 128), empty(128))
     recurrent(requests, 1 + tokens % 8, kda=False, verify=True)
