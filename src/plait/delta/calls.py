@@ -163,14 +163,17 @@ class CursorCall(NamedTuple):
     ring_cursor: Tensor
     ring_flush: Tensor | None
     ring_per_request: bool
-    slots: Tensor | None
+    slots: Tensor
     last: Tensor | None
     drafts_paths: Tensor | None
     reset: bool
     records: int  # the ring's L
     pool_size: int
-    requests: int
     pad_slot: int
+
+    @property
+    def requests(self) -> int:
+        return len(self.slots)
 
 
 class ConvCall(NamedTuple):
@@ -184,3 +187,15 @@ class ConvCall(NamedTuple):
     cu_seqlens: Tensor | None
     silu: bool
     pad_slot: int
+
+
+class NormCall(NamedTuple):
+    x: Tensor  # [batch, tokens, heads, dim]
+    z: Tensor | None
+    weight: Tensor  # [dim] or [heads, dim]
+    bias: Tensor | None  # like weight
+    out: Tensor
+    eps: float
+    silu: bool  # or else a sigmoid
+    centered: bool  # LayerNorm, or else RMSNorm
+    gate_first: bool  # the gate scales the norm's input, and not its output

@@ -63,15 +63,3 @@ class DraftConvCall(NamedTuple):
         """The convolution with the same requests."""
         shared: dict[str, Any] = {name: getattr(self, name, None) for name in ConvCall._fields}
         return ConvCall(**shared)
-
-
-class NormCall(NamedTuple):
-    x: Tensor  # [batch, tokens, heads, dim]
-    z: Tensor | None
-    weight: Tensor  # [dim] or [heads, dim]
-    bias: Tensor | None  # like weight
-    out: Tensor
-    eps: float
-    silu: bool  # or else a sigmoid
-    centered: bool  # LayerNorm, or else RMSNorm
-    gate_first: bool  # the gate scales the norm's input, and not its output

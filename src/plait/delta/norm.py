@@ -8,7 +8,7 @@ from plait.core.checks import Dims
 from plait.core.op import Op
 from plait.core.shortcut import shortcut
 from plait.delta import checks
-from plait.delta.dropin_calls import NormCall
+from plait.delta.calls import NormCall
 from plait.delta.eager import norm
 
 _NORM = Op(

@@ -46,7 +46,7 @@ def _cursor_call(
 ) -> CursorCall:
     flat, pad_slot = _check_chosen(dims, ring, slots, pad_slot, flags=not reset)
     cursor = (ring.cursor, flat["ring_flush"], flat["ring_per_request"])
-    return CursorCall(*cursor, slots, last, paths, reset, dims["L"], dims["slots"], dims["requests"], pad_slot)
+    return CursorCall(*cursor, slots, last, paths, reset, dims["L"], dims["slots"], pad_slot)
 
 
 @shortcut

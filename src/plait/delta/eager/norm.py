@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from plait.delta.dropin_calls import NormCall
+from plait.delta.calls import NormCall
 
 
 def _gate(z: Tensor, with_silu: bool) -> Tensor:

@@ -6,7 +6,7 @@ import triton.language as tl
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import sigmoid
 from plait.core.portable.views import View, load, store, view, within
-from plait.delta.dropin_calls import NormCall
+from plait.delta.calls import NormCall
 
 _MAX_DIM = 65536
 
