@@ -1,7 +1,10 @@
 """Shortcuts give a launcher what the ordinary path does. test_shortcut.py runs this file, outside the interpreter."""
 
+import ctypes
 import dataclasses
 import gc
+import re
+import struct
 import threading
 import weakref
 from typing import NamedTuple
@@ -17,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 import plait
 from plait.compat import sglang
 from plait.core import op, shortcut
+from plait.core.portable import staged
 from plait.core.tape import leaves
 from tests.composition import OpCalls
 from tests.core.offline import empty, index, offline
@@ -200,6 +204,84 @@ def test_descriptors_follow_their_tensors(driver, length):
     with plait.use_backend("hopper"):
         driver.warm(plait.delta_prefill, *args, **kwargs)
         assert driver.check(plait.delta_prefill, *elsewhere(args), **elsewhere(kwargs))
+
+
+class Cuda:
+    """Stands for libcuda, and for Triton's launcher. It takes a kernel's parameters from its PTX."""
+
+    def __init__(self):
+        self.kernel, self.status, self.by_driver, self.by_triton = None, 0, [], []
+
+    def launcher(self, kernel):
+        kernel._init_handles()
+        self.kernel, receive = kernel, lambda *arguments: self.by_triton.append(arguments)
+        fields = {"launch": staticmethod(receive), "launch_cooperative_grid": False, "launch_pdl": True}
+        return type("CudaLauncher", (), fields | {"__call__": staticmethod(receive)})()
+
+    def formats(self):
+        kinds = re.findall(r"\.param \.(\w+) .*_param_\d+", self.kernel.asm["ptx"])
+        return [{"u64": "q", "u32": "i", "f32": "f"}[kind] for kind in kinds]
+
+    def cuFuncGetParamInfo(self, function, index, offset, size):
+        if index.value >= len(self.formats()):
+            return 1
+        size._obj.value = struct.calcsize(self.formats()[index.value])
+        return 0
+
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        *sizes, stream, attributes, count = struct.unpack_from("7IPPI", config._obj)
+        values = [
+            struct.unpack_from(kind, ctypes.string_at(place, 8))[0]
+            for kind, place in zip(self.formats(), table._obj, strict=True)
+        ]
+        self.by_driver.append((sizes, stream, count, struct.unpack("i4xi", ctypes.string_at(attributes, 12)), values))
+        return self.status
+
+
+@pytest.fixture
+def cuda(driver, monkeypatch):
+    library = Cuda()
+    monkeypatch.setattr(staged, "_driver", lambda: library)
+    with mock.patch.object(triton.compiler.CompiledKernel, "run", property(library.launcher)):
+        yield library
+
+
+@pytest.mark.parametrize("label", ["fused decode", "verify into drafts", "recurrent drop-in"])
+def test_the_driver_gets_what_triton_would_give_it(driver, cuda, label):
+    function, args, kwargs = CALLS[label]()
+    driver.warm(function, *args, **kwargs)
+    args, kwargs, driver.stream = elsewhere(args), elsewhere(kwargs), 7
+    cuda.by_triton.clear()
+    function(*args, **kwargs)
+    assert not cuda.by_triton
+    cuda.status = 201  # no context, so the same launch goes to Triton
+    function(*args, **kwargs)
+
+    head, metadata = cuda.by_triton[0], cuda.kernel.metadata
+    kinds = leaves(tuple(cuda.kernel.src.signature.values()))
+    given = zip(kinds, leaves(head[-len(cuda.kernel.src.signature) :]), strict=True)
+    values = [ctypes.c_float(x).value if kind == "fp32" else x for kind, x in given if kind != "constexpr"]
+    sizes = [*head[:3], 32 * metadata.num_warps, 1, 1, metadata.shared]
+    assert cuda.by_driver[-1] == (sizes, 7, 1, (6, 1), [*values, 0, 0])
+
+
+def test_parameters_that_are_not_as_expected_are_left_to_triton(driver, cuda, monkeypatch):
+    monkeypatch.setattr(staged, "_HIDDEN_ADDRESSES", 1)
+    function, args, kwargs = CALLS["norm"]()
+    driver.warm(function, *args, **kwargs)
+    assert (len(cuda.by_triton), len(cuda.by_driver)) == (3, 0)
+
+
+def test_threads_do_not_share_their_parameters(cuda):
+    cuda.formats = lambda: ["q", "i"]
+    launch = staged.Staged(1, bytes(32), [None, struct.pack("i", 5)])
+    attribute = ctypes.create_string_buffer(72)
+    launch.fill(1, ctypes.addressof(attribute), 0, 16)
+    thread = threading.Thread(target=lambda: launch.fill(2, ctypes.addressof(attribute), 0, 32))
+    thread.start()
+    thread.join()
+    launch.launch()
+    assert [(stream, values) for _, stream, _, _, values in cuda.by_driver] == [(1, [16, 5])]
 
 
 @pytest.fixture

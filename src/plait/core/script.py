@@ -10,7 +10,8 @@ The function is straight-line source, since a loop over the arguments would cost
         px, pz, pw = x.data_ptr(), z.data_ptr(), weight.data_ptr()
         if (px | pz | pw) & 15 or len({px, pz, pw}) != 3: return MISS
         out = empty(shape, strides, dtype)
-        launch(*grid, stream(), kernel, (px, strides), (pz, strides), (pw, strides), (out.data_ptr(), strides), 1e-5)
+        staged.fill(stream(), px, pz, pw, out.data_ptr())
+        staged.launch()
         return out
 """
 
@@ -28,7 +29,7 @@ from torch._C._dynamo import guards
 
 from plait.core.backend import settings
 from plait.core.op import recorded_choices
-from plait.core.tape import Tape, leaves
+from plait.core.tape import Launched, Tape, leaves
 
 Script = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -185,6 +186,18 @@ class _Writer:
         base = self.root(base) if base.data_ptr() == self.root(base).data_ptr() else base
         return self.call(_descriptor, self.constant(type(x)), self.constant(fields), self.tensor(base))
 
+    def launch(self, launch: Launched, stream: str) -> None:
+        from plait.core.portable import direct, staged
+
+        launcher, grid, rest = direct.unpack(launch)
+        by_triton = self.call(launcher, *map(self.constant, grid), stream, *map(self.argument, rest))
+        if (found := staged.stage(launch.compiled, *direct.grid_and_values(launch))) is None:
+            self.lines.append(by_triton)
+            return
+        name, varying = self.constant(found[0]), _listed(map(self.argument, found[1]))
+        # If the driver refuses, Triton gives a new thread its context, or raises the usual error.
+        self.lines += [f"{name}.fill({stream}, {varying})", f"if {name}.launch(): {by_triton}"]
+
     def result(self, x: Any) -> str:
         if isinstance(x, Tensor):
             return self.tensor(x)
@@ -220,8 +233,7 @@ class _Writer:
             self.allocate(x)
         stream = self.assign(self.call(current_stream, self.constant(current_device())))
         for launch in tape.launches:
-            launcher, grid, rest = direct.unpack(launch)
-            self.lines.append(self.call(launcher, *map(self.constant, grid), stream, *map(self.argument, rest)))
+            self.launch(launch, stream)
         written = _listed(self.names[id(self.root(x))] for x in tape.written)
         self.lines += [self.call(_increment_version, f"({written})"), f"return {self.result(result)}"]
 

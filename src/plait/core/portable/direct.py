@@ -36,11 +36,16 @@ def device_and_stream() -> tuple[Callable[[], Any], Callable[[Any], int]]:
     return device, driver.get_current_stream
 
 
-def unpack(launch: Launched) -> tuple[Callable[..., None], tuple[int, ...], tuple[Any, ...]]:
-    """(launcher, grid, rest), for `launcher(*grid, stream, *rest)`. An address may stand for a tensor in `rest`."""
-    compiled, launcher, grid = launch.compiled, launch.compiled.run, (*launch.grid, 1, 1)[:3]
+def grid_and_values(launch: Launched) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    """A grid of three axes, and a value for each of the function's parameters."""
     named = launch.function.params[len(launch.arguments) :]
     values = *launch.arguments, *(launch.constants.get(parameter.name, parameter.default) for parameter in named)
+    return (*launch.grid, 1, 1)[:3], values
+
+
+def unpack(launch: Launched) -> tuple[Callable[..., None], tuple[int, ...], tuple[Any, ...]]:
+    """(launcher, grid, rest), for `launcher(*grid, stream, *rest)`. An address may stand for a tensor in `rest`."""
+    compiled, launcher, (grid, values) = launch.compiled, launch.compiled.run, grid_and_values(launch)
     rest = compiled.packed_metadata, None, None, None, *values  # no hooks, and no metadata for them
     if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
         launcher = functools.partial(with_allocator, launch.device, launcher)
