@@ -84,12 +84,12 @@ def speculated(case):
     return outs[:, PATH][torch.arange(len(PATH)) < torch.tensor(counts)[:, None]]
 
 
-def served(case, path, record_dtype=torch.float32):
+def served(case, path, d=torch.float32, k=torch.float32):
     """The outputs and the last state, as for `recurrence`."""
     case = cases.cloned(case) | {"slots": ints([0])}
     if "ring" in path:
         ring = cases.with_ring(case, 16, [0])["ring"]
-        case["ring"] = ring._replace(d=ring.d.to(record_dtype), k=ring.k.to(record_dtype))
+        case["ring"] = ring._replace(d=ring.d.to(d), k=ring.k.to(k))
     out = speculated(case) if "verify" in path else decoded(case)
     if "ring" in path:
         plait.replay_flush(case["state"], case["ring"], case["slots"])
@@ -125,11 +125,11 @@ def test_an_fp32_pool_does_not_drift(path, rule, dtype, full):
     assert (growth < torch.where(uncorrected, 1.9, 1.3)).all(), growth
 
 
-def against_rounding_each_step(path, rule, full, record_dtype=torch.float32):
+def against_rounding_each_step(path, rule, full, **ring_dtypes):
     """Each head's error on a bf16 pool, as a multiple of that of the recurrence with its state and outputs rounded."""
     case, measure = sequence(rule, path, torch.bfloat16, full), typical_errors if path == "fused" else errors
     want, rounded = recurrence(case)[0], recurrence(case, torch.bfloat16)[0].bfloat16()
-    out, _ = served(case | {"state": case["state"].bfloat16()}, path, record_dtype)
+    out, _ = served(case | {"state": case["state"].bfloat16()}, path, **ring_dtypes)
     assert errors(out, want)[STRONG].max() < TOLERANCE[torch.bfloat16]
     return measure(out, want) / measure(rounded, want)
 
@@ -137,7 +137,8 @@ def against_rounding_each_step(path, rule, full, record_dtype=torch.float32):
 @RULES
 @PATHS
 def test_a_bf16_pool_is_no_worse_than_rounding_the_state_at_each_step(path, rule, full):
-    ratios = against_rounding_each_step(path, rule, full)
+    """On the smallest ring that allows it. fp16 has three more bits than bf16, and range enough for unit keys."""
+    ratios = against_rounding_each_step(path, rule, full, d=torch.bfloat16, k=torch.float16)
     assert (ratios < 1 + NOISE).all(), ratios
     if path in ("plain", "fused"):  # they do exactly that
         assert (ratios > 1 - NOISE).all(), ratios
@@ -145,8 +146,8 @@ def test_a_bf16_pool_is_no_worse_than_rounding_the_state_at_each_step(path, rule
 
 @RULES
 @pytest.mark.parametrize("path", ["ring", "verify on a ring"])
-def test_nor_is_one_whose_ring_is_bf16_too(path, rule, full):
-    ratios = against_rounding_each_step(path, rule, full, torch.bfloat16)
+def test_a_ring_with_bf16_keys_is_no_worse_unless_the_decay_is_strong(path, rule, full):
+    ratios = against_rounding_each_step(path, rule, full, d=torch.bfloat16, k=torch.bfloat16)
     assert (ratios < 1 + NOISE)[~STRONG].all(), ratios
     assert (ratios < math.sqrt(2)).all(), ratios  # two roundings in place of one
     if not (ratios < 1 + NOISE).all():
