@@ -126,6 +126,12 @@ def decode(key_dim, value_dim, kind, ring=False, flush=None, requests=2, pool_dt
     plait.delta_decode(*tensors, pool.to(pool_dtype), **options)
 
 
+def decode_by_slot(pool_dtype=torch.float32):
+    """A batch that fills its pool, and is large enough to go slot by slot."""
+    (*tensors, _), options = delta_inputs(512, 128, 128, "kda", torch.bfloat16)
+    plait.delta_decode(*tensors, empty(512, 4, 128, 128, dtype=pool_dtype), **options | {"slots": index(512)})
+
+
 def speculate(key_dim, value_dim, kind, drafts, records=0, requests=2, dtype=torch.bfloat16, fused=False):
     """A verify of packed trees, its commit, and with `records` a ring's upkeep. A `fused` one also takes snapshots."""
     tensors, options = delta_inputs(requests * drafts, key_dim, value_dim, kind, dtype)
@@ -239,6 +245,7 @@ CASES = {
     "gdn decode": lambda: decode(128, 128, "gdn"),
     "kda decode": lambda: decode(256, 256, "bounded kda"),
     "crowded decode": lambda: decode(128, 128, "kda", requests=256, pool_dtype=torch.bfloat16),
+    "decode by slot": decode_by_slot,
     "gdn replay": lambda: decode(96, 192, "gdn", ring=True, flush=index(2)),
     "kda replay": lambda: decode(128, 128, "kda", ring=True),
     "fused decode": lambda: decode(256, 256, "gdn", fused=True),

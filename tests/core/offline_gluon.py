@@ -14,7 +14,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import plait
-from tests.core.offline import delta_inputs, empty, fused_options, index, offline, ring_of
+from tests.core.offline import decode_by_slot, delta_inputs, empty, fused_options, index, offline, ring_of
 
 WHOLE, SPLIT = 512, 4096  # tokens
 
@@ -59,7 +59,8 @@ CASES = {
     "unbounded kda": lambda: prefill("kda"),
     "bounded kda, fp16, states": lambda: prefill("bounded kda", dtype=torch.float16, states=True),
     "fused step, no slots": lambda: step("gdn", fused=True, slots=False),
-    "bf16 step": lambda: step("kda", pool_dtype=torch.bfloat16),
+    "bf16 step by slot": lambda: decode_by_slot(torch.bfloat16),
+    "bf16 step on a ring": lambda: step("gdn", ring=True, pool_dtype=torch.bfloat16),
     "fused step on a ring": lambda: step("bounded kda", ring=True, fused=True),
     "chain, bf16, no slots": lambda: step("gdn", slots=False, pool_dtype=torch.bfloat16, drafts=4),
     "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True),

@@ -8,8 +8,9 @@ SPILLS = {
     "unbounded kda": ([0, 0, 0, 8, 0, 0], [0, 0, 0, 36, 0, 0]),
     "bounded kda, fp16, states": ([0, 0, 0, 20, 0, 20], [0, 0, 0, 24, 0, 24]),
     "fused step, no slots": ([0], [0]),
-    "bf16 step": ([0], [0]),
-    "fused step on a ring": ([16], [44]),
+    "bf16 step by slot": ([0], [0]),
+    "bf16 step on a ring": ([0], [0]),
+    "fused step on a ring": ([0], [0]),
     "chain, bf16, no slots": ([0, 0], [0, 0]),
     "fused tree on a ring": ([0, 0], [0, 0]),
 }

@@ -10,7 +10,7 @@ from plait.delta.calls import CommitCall
 from plait.delta.hopper.decode import why_not as why_not
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import add_records, ask_for_tiles, by_row, store_tile, take_tile
+from plait.delta.hopper.tiles import add_records, ask_for_tiles, for_records, store_tile, take_tile
 from plait.delta.portable.commit import append_path, move_window, operands_of, room_of, sizes_of
 from plait.delta.portable.paths import accepted_path, count_drafts
 from plait.delta.portable.records import Cursors, Records, find_cursor
@@ -39,7 +39,7 @@ def fold_kernel(
     WINDOW: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
-    LAYOUT: gl.constexpr = by_row(DTYPE, 4)
+    LAYOUT: gl.constexpr = for_records(4)
     TILES: gl.constexpr = D // _BV
     request, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
     tiles, rows = gl.allocate_shared_memory(DTYPE, [_STAGES, _BV, D], unswizzled(2)), column_index(D, BY_CHANNEL)
@@ -73,7 +73,7 @@ def fold_kernel(
     reach = shared_copy(exp(since)).load(LAYOUT)
 
     for tile in range(TILES):
-        state = take_tile(tiles, first, tile, TILES) * reach
+        state = take_tile(tiles, first, tile, TILES, LAYOUT) * reach
         if ring.block:
             state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), tile)
         if drafts.block:

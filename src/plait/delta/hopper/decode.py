@@ -12,9 +12,11 @@ from plait.delta.hopper.stages import D
 from plait.delta.hopper.step import step_kernel
 from plait.delta.portable import decode as portable
 from plait.delta.portable.layer import why_not_convolve
+from plait.delta.portable.order import goes_by_slot
 from plait.delta.portable.records import ring_length
 
 _DIM = D.value
+_EARLY = 3
 _RECORDS = 16, 32  # the least that the kernel pads a ring to, and the most that a thread's registers hold
 
 
@@ -28,9 +30,9 @@ def why_not(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
     return why_not_convolve(call)
 
 
-def early_blocks(call: DecodeCall | VerifyCall) -> int:
+def early_blocks(call: DecodeCall | VerifyCall, per_processor: int = _EARLY) -> int:
     """About as many as start before the kernel before them ends."""
-    return 3 * describe(call.q.device).processors
+    return per_processor * describe(call.q.device).processors
 
 
 def is_small(heads: int, processors: int) -> bool:
@@ -44,18 +46,23 @@ class Tiles(NamedTuple):
     stages: int
     warps: int
     registers: int
+    early: int = _EARLY  # blocks on each processor that prefetch while the kernel before ends
+    ahead_by: int = 0  # a block prefetches for the one that comes this much later
 
 
 def choose_tiles(call: DecodeCall) -> Tiles | None:
     """None for a bare step on an fp32 pool: memory takes the portable kernel's small tiles 3% faster."""
     requests, heads, _ = call.v.shape
     fused = call.conv_state is not None or call.norm_z is not None
+    narrow = call.state.element_size() == 2
     if call.ring_d is not None:
         split = not fused and is_small(requests * heads, describe(call.q.device).processors)
-        return Tiles(32 if split else _DIM, 32, 2, 4, 128 if ring_length(call) <= _RECORDS[0] else 255)
+        lean = narrow and not fused and call.g.dim() == 2  # then a fifth block fits on each processor
+        registers = 255 if ring_length(call) > _RECORDS[0] else 96 if lean else 128
+        return Tiles(32 if split else _DIM, 32, 3 if narrow else 2, 4, registers)
     if fused:
         return Tiles(_DIM, 64, 2, 8, 128)
-    return None if call.state.dtype == torch.float32 else Tiles(64, 16, 3, 4, 96)
+    return Tiles(64, 16, 3, 4, 96, early=6, ahead_by=256) if narrow else None
 
 
 def launch(call: DecodeCall) -> None:
@@ -63,17 +70,20 @@ def launch(call: DecodeCall) -> None:
         portable.launch(call)
         return
     (requests, heads, _), key_heads = call.v.shape, call.k.shape[1]
+    by_slot = goes_by_slot(call)
+    turns = call.state.shape[0] if by_slot else requests
     group, members, flags = heads // key_heads, 1, None
     if call.conv_state is not None:
         members = group if group % 2 else group // 2
         flags = None if group % 2 else call.q.new_empty(requests, key_heads, _DIM, dtype=torch.int64)
     run(
         step_kernel,
-        (requests * heads // members * (_DIM // tiles.span),),
+        (turns * heads // members * (_DIM // tiles.span),),
         call.q.device,
         *portable.operands_of(call, _RECORDS[0]),
         flags,
-        early_blocks(call),
+        requests,
+        early_blocks(call, tiles.early),
         HEADS=heads,
         GROUP=group,
         NORMALIZE=call.normalize_qk,
@@ -81,6 +91,8 @@ def launch(call: DecodeCall) -> None:
         ROWS=tiles.span,
         BV=tiles.rows,
         STAGES=tiles.stages,
+        AHEAD_BY=tiles.ahead_by,
+        BY_SLOT=by_slot,
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
     )

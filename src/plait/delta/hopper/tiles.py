@@ -9,9 +9,14 @@ from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at
 from plait.delta.hopper.records import piece
 from plait.delta.hopper.stages import D
-from plait.delta.portable.slots import guess_slot
 
 _AT_ONCE = gl.constexpr(4)  # records, so that their loads from shared memory overlap
+
+
+@gluon.constexpr_function
+def for_records(warps: int) -> gl.BlockedLayout:
+    """For tiles that take records. Loading those bounds the time, and here they come as vectors that share no bank."""
+    return gl.BlockedLayout([4, 4], [2, 16], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
@@ -20,9 +25,14 @@ def by_row(dtype: gl.dtype, warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [2, 16], [warps, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def for_reading(dtype: gl.dtype, warps: int) -> gl.BlockedLayout:
+    """For tiles that are not updated. Two vectors leave room for longer runs of a row, which take fewer shuffles."""
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [warps, 1], [1, 0])
+
+
 @gluon.jit
-def _cells(first: gl.tensor, tile: gl.tensor, BV: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = by_row(first.dtype.element_ty, gl.num_warps())
+def _cells(first: gl.tensor, tile: gl.tensor, BV: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     return first + tile * (BV * D) + (row_index(BV, LAYOUT) * D + column_index(D, LAYOUT))
 
 
@@ -30,7 +40,8 @@ def _cells(first: gl.tensor, tile: gl.tensor, BV: gl.constexpr) -> gl.tensor:
 def _ask_for_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr) -> None:
     """Tiles count from the pointer `first`, and run on into the next head."""
     if tile < TILES:
-        start_pointer_copy(stages.index(tile % stages.shape[0]), _cells(first, tile, stages.shape[1]))
+        cells = _cells(first, tile, stages.shape[1], by_row(stages.dtype, gl.num_warps()))
+        start_pointer_copy(stages.index(tile % stages.shape[0]), cells)
     async_copy.commit_group()
 
 
@@ -43,11 +54,13 @@ def ask_for_tiles(
 
 
 @gluon.jit
-def take_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
+def take_tile(
+    stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.tensor, TILES: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
     """Waits for a tile, and gives its stage to a later one."""
     STAGES: gl.constexpr = stages.shape[0]
     async_copy.wait_group(STAGES - 1)
-    state = stages.index(tile % STAGES).load(by_row(stages.dtype, gl.num_warps()))
+    state = stages.index(tile % STAGES).load(LAYOUT)
     if STAGES < TILES:
         _ask_for_tile(stages, first, tile + STAGES, TILES)
     else:
@@ -57,7 +70,8 @@ def take_tile(stages: gl.shared_memory_descriptor, first: gl.tensor, tile: gl.te
 
 @gluon.jit
 def store_tile(first: gl.tensor, tile: gl.tensor, state: gl.tensor) -> None:
-    gl.store(_cells(first, tile, state.shape[0]), state.to(first.dtype.element_ty))
+    LAYOUT: gl.constexpr = state.type.layout
+    gl.store(_cells(first, tile, state.shape[0], LAYOUT), state.to(first.dtype.element_ty))
 
 
 @gluon.jit
@@ -81,16 +95,5 @@ def add_records(
 
 
 @gluon.jit
-def prefetch_half(
-    pool: View,
-    slots: View | None,
-    request: gl.tensor,
-    head: gl.tensor,
-    row: gl.tensor,
-    pool_size: gl.tensor,
-    ROWS: gl.constexpr,
-) -> None:
-    """Up to half a state, while the kernel before ends. With more, L2 would drop some of it before it is used."""
-    slot, inside = guess_slot(slots, request, pool_size)
-    BYTES: gl.constexpr = min(ROWS, D // 2) * D * pool.base.dtype.element_ty.primitive_bitwidth // 8
-    prefetch(at(pool, (slot, head, row)), gl.where(inside, BYTES, 0))
+def prefetch_rows(pool: View, first: gl.tuple, wanted: gl.tensor, ROWS: gl.constexpr) -> None:
+    prefetch(at(pool, first), gl.where(wanted, ROWS * D * pool.base.dtype.element_ty.primitive_bitwidth // 8, 0))

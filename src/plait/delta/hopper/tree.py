@@ -31,12 +31,12 @@ from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, piece, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import prefetch_half
+from plait.delta.hopper.tiles import prefetch_rows
 from plait.delta.portable.gates import Gates, bounded, load_log_decay, step_size, unit
 from plait.delta.portable.layer import Convolution, OutputNorm, inverse_rms, load_drafts, norm_gain
 from plait.delta.portable.paths import trace_paths
 from plait.delta.portable.records import Cursors, Records, find_cursor, store_decays
-from plait.delta.portable.slots import filler, find_slot
+from plait.delta.portable.slots import filler, find_slot, guess_slot
 
 _HALF = gl.constexpr(D.value // 2)  # the rows of one product
 
@@ -137,7 +137,8 @@ def tree_kernel(
     present, wanted = draft < length, every_draft < length
     tile = gl.allocate_shared_memory(DTYPE, [_HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
     if gl.program_id(0) < early_blocks:
-        prefetch_half(pool, slots, request, head, 0, pool_size, D)
+        guess, inside = guess_slot(slots, request, pool_size)
+        prefetch_rows(pool, (guess, head, 0), inside, D // 2)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)

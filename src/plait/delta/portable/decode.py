@@ -35,6 +35,7 @@ from plait.delta.portable.layer import (
     norm_of,
     why_not_convolve,
 )
+from plait.delta.portable.order import SEARCH_WIDTH, goes_by_slot, guess_turn, take_turn
 from plait.delta.portable.records import (
     Cursors,
     Records,
@@ -46,7 +47,7 @@ from plait.delta.portable.records import (
     ring_of,
     store_decays,
 )
-from plait.delta.portable.slots import filler, find_slot, guess_slot
+from plait.delta.portable.slots import filler, find_slot
 
 _MAX_RING_ELEMENTS = 32768
 # How much of the pool is prefetched while the kernel before ends, and how far ahead after that. From about twice as
@@ -98,14 +99,17 @@ def _prefetch_span(
     pool: View,
     slots: View | None,
     program: tl.tensor,
+    wanted: tl.tensor,
     pool_size: tl.tensor,
     HEADS: tl.constexpr,
     PARTS: tl.constexpr,
     SPAN: tl.constexpr,
     SPAN_BYTES: tl.constexpr,
+    BY_SLOT: tl.constexpr,
 ) -> None:
-    slot, inside = guess_slot(slots, program // (PARTS * HEADS), pool_size)
-    prefetch(at(pool, (slot, program // PARTS % HEADS, program % PARTS * SPAN)), tl.where(inside, SPAN_BYTES, 0))
+    slot, inside = guess_turn(slots, program // (PARTS * HEADS), pool_size, BY_SLOT)
+    first = at(pool, (slot, program // PARTS % HEADS, program % PARTS * SPAN))
+    prefetch(first, tl.where(inside & wanted, SPAN_BYTES, 0))
 
 
 @kernel
@@ -124,6 +128,7 @@ def _decode_kernel(
     scale: float,
     pool_size: int,
     pad_slot: int,
+    requests: int,
     early: int,
     ahead_by: int,
     HEADS: tl.constexpr,
@@ -138,6 +143,7 @@ def _decode_kernel(
     WARPS: tl.constexpr,
     STAGES: tl.constexpr,
     SPAN_BYTES: tl.constexpr,
+    BY_SLOT: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (V + SPAN - 1) // SPAN
     MEMBERS: tl.constexpr = GROUP if conv.width else 1
@@ -147,10 +153,22 @@ def _decode_kernel(
     key_head, channels = first_head // GROUP, tl.max_contiguous(tl.arange(0, BK), 4)[None, :]
     in_k, start, end = within(channels, K), part * SPAN, tl.minimum(part * SPAN + SPAN, V)
     if SPAN_BYTES and tl.program_id(0) < early:
-        _prefetch_span(pool, slots, tl.program_id(0), pool_size, HEADS, PARTS, SPAN, SPAN_BYTES)
+        _prefetch_span(pool, slots, tl.program_id(0), True, pool_size, HEADS, PARTS, SPAN, SPAN_BYTES, BY_SLOT)
     follow_previous_kernel()
 
-    slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
+    later, awaited = tl.program_id(0) + ahead_by, True
+    if BY_SLOT:
+        slot, owned, lanes = request, True, tl.arange(0, SEARCH_WIDTH)[None, :]
+        turns = slot, later // (PARTS * HEADS)
+        request, awaited, unserved, padding = take_turn(slots, turns, requests, pool_size, pad_slot, lanes)
+        if unserved:
+            blank = start + tl.arange(0, min(ALL_ROWS, triton.next_power_of_2(SPAN)))
+            for member in range(MEMBERS):
+                store(out, (slot, first_head + member, blank), filler(padding), blank < end)
+        if request < 0:
+            return
+    else:
+        slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
     cursor, owned, flush = find_cursor(cursors, request, slot, owned, 1)
     query, key = load(q, (request, key_head, channels), in_k), load(k, (request, key_head, channels), in_k)
     if conv.width:
@@ -169,8 +187,8 @@ def _decode_kernel(
             ahead = _fetch_rows(
                 pool, v, ring, place, request, cursor, first_rows, owned & _below(first_rows, end, V, BV)
             )
-        if SPAN_BYTES and tl.program_id(0) + ahead_by < tl.num_programs(0):
-            _prefetch_span(pool, slots, tl.program_id(0) + ahead_by, pool_size, HEADS, PARTS, SPAN, SPAN_BYTES)
+        if SPAN_BYTES and later < tl.num_programs(0):
+            _prefetch_span(pool, slots, later, awaited, pool_size, HEADS, PARTS, SPAN, SPAN_BYTES, BY_SLOT)
         unit_q, unit_k = unit(query, NORMALIZE), unit(key, NORMALIZE)
         overlap, since = tl.sum(unit_k * unit_q, 1), g
         if ring.block:
@@ -277,15 +295,16 @@ def _prefetched_bytes(call: DecodeCall, tiles: Tiles) -> int:
 
 
 def launch(call: DecodeCall) -> None:
-    requests, heads, value_dim = call.v.shape
+    (requests, heads, value_dim), by_slot = call.v.shape, goes_by_slot(call)
     _, key_heads, key_dim = call.k.shape
     tiles = choose_tiles(call)
-    span_bytes = _prefetched_bytes(call, tiles)
+    span_bytes, turns = _prefetched_bytes(call, tiles), call.state.shape[0] if by_slot else requests
     run(
         _decode_kernel,
-        (requests * (heads if call.conv_state is None else key_heads) * ceil_div(value_dim, tiles.span),),
+        (turns * (heads if call.conv_state is None else key_heads) * ceil_div(value_dim, tiles.span),),
         call.q.device,
         *operands_of(call),
+        requests,
         _EARLY_BYTES // max(span_bytes, 1),
         _AHEAD_BYTES // max(span_bytes, 1),
         HEADS=heads,
@@ -301,5 +320,6 @@ def launch(call: DecodeCall) -> None:
         num_warps=tiles.warps,
         STAGES=tiles.stages,
         SPAN_BYTES=span_bytes,
+        BY_SLOT=by_slot,
         num_stages=1,
     )
