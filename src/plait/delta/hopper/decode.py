@@ -17,6 +17,8 @@ from plait.delta.portable.records import ring_length
 
 _DIM = D.value
 _EARLY = 3
+_RESIDENT = 4  # blocks with a ring that a processor runs at once
+_LAST_WAVES = 2
 _RECORDS = 16, 32  # the least that the kernel pads a ring to, and the most that a thread's registers hold
 
 
@@ -40,6 +42,12 @@ def is_small(heads: int, processors: int) -> bool:
     return heads < processors and not is_batch_invariant()
 
 
+def first_paired(call: DecodeCall, blocks: int) -> int:
+    """For `flushes_first`: where the last waves of blocks begin. If all blocks start together, no request is paired."""
+    requests, wave = call.v.shape[0], _RESIDENT * describe(call.q.device).processors
+    return requests if blocks <= wave else max(0, requests - _LAST_WAVES * wave * requests // blocks)
+
+
 class Tiles(NamedTuple):
     span: int  # rows of a state for each block
     rows: int  # at a time
@@ -54,15 +62,15 @@ def choose_tiles(call: DecodeCall) -> Tiles | None:
     """None for a bare step on an fp32 pool: memory takes the portable kernel's small tiles 3% faster."""
     requests, heads, _ = call.v.shape
     fused = call.conv_state is not None or call.norm_z is not None
-    narrow = call.state.element_size() == 2
+    narrow, per_channel = call.state.element_size() == 2, call.g.dim() == 3
     if call.ring_d is not None:
         split = not fused and is_small(requests * heads, describe(call.q.device).processors)
-        lean = narrow and not fused and call.g.dim() == 2  # then a fifth block fits on each processor
+        lean = narrow and not fused and not per_channel  # then a fifth block fits on each processor
         registers = 255 if ring_length(call) > _RECORDS[0] else 96 if lean else 128
         return Tiles(32 if split else _DIM, 32, 3 if narrow else 2, 4, registers)
     if fused:
         return Tiles(_DIM, 64, 2, 8, 128)
-    return Tiles(64, 16, 3, 4, 96, early=6, ahead_by=256) if narrow else None
+    return Tiles(64, 16, 4 if per_channel else 3, 4, 96, early=6, ahead_by=256) if narrow else None
 
 
 def launch(call: DecodeCall) -> None:
@@ -76,13 +84,15 @@ def launch(call: DecodeCall) -> None:
     if call.conv_state is not None:
         members = group if group % 2 else group // 2
         flags = None if group % 2 else call.q.new_empty(requests, key_heads, _DIM, dtype=torch.int64)
+    blocks = turns * heads // members * (_DIM // tiles.span)
     run(
         step_kernel,
-        (turns * heads // members * (_DIM // tiles.span),),
+        (blocks,),
         call.q.device,
         *portable.operands_of(call, _RECORDS[0]),
         flags,
         requests,
+        first_paired(call, blocks),
         early_blocks(call, tiles.early),
         HEADS=heads,
         GROUP=group,

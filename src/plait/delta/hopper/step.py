@@ -28,7 +28,7 @@ from plait.delta.portable.layer import (
     keep_window,
     norm_gain,
 )
-from plait.delta.portable.order import SEARCH_WIDTH, guess_turn, take_turn
+from plait.delta.portable.order import SEARCH_WIDTH, flushes_first, guess_turn, take_turn
 from plait.delta.portable.records import Cursors, Records, find_cursor, store_decays
 from plait.delta.portable.slots import filler, find_slot
 
@@ -84,6 +84,7 @@ def step_kernel(
     pad_slot: int,
     flags: gl.tensor | None,
     requests: int,
+    first_paired: int,
     early_blocks: int,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -126,6 +127,8 @@ def step_kernel(
         if request < 0:
             return
     else:
+        if ring.block and request >= first_paired:
+            request = flushes_first(slots, cursors, request, first_paired + requests - 1 - request, pool_size, pad_slot)
         slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
     cursor, ready, flush = find_cursor(cursors, request, slot, owned, 1)
     query, key = load(q, (request, key_head, channels), None), load(k, (request, key_head, channels), None)

@@ -1,4 +1,4 @@
-"""Lets a step take its requests in the order of their slots, and not of the batch.
+"""Lets a step take its requests in a better order than the batch's: by slot, or on a ring with flushes first.
 
 Memory takes an update in place 2 to 3% faster if the addresses only rise. The gain shrinks with the gaps between them,
 so it is only sought in a nearly full pool, where no sort is needed: each slot has a turn, and looks for its request.
@@ -11,6 +11,7 @@ import triton.language as tl
 from plait.core.backend import is_batch_invariant
 from plait.core.portable.views import View, at
 from plait.delta.calls import DecodeCall
+from plait.delta.portable.records import Cursors, find_cursor
 from plait.delta.portable.slots import find_slot, guess_slot
 
 SEARCH_WIDTH = tl.constexpr(256)
@@ -62,3 +63,18 @@ def guess_turn(slots: View | None, turn: tl.tensor, pool_size: tl.tensor, BY_SLO
         return turn, True
     else:
         return guess_slot(slots, turn, pool_size)
+
+
+@triton.jit
+def flushes_first(
+    slots: View | None, cursors: Cursors, turn: tl.tensor, partner: tl.tensor, pool_size: tl.tensor, pad_slot: tl.tensor
+) -> tl.tensor:
+    """The request for this turn. Two partners trade turns if only the later one flushes.
+
+    A flush takes several times as long as a read, so one among the last blocks would leave the rest of the GPU waiting.
+    """
+    own_slot, _, owned = find_slot(slots, turn, pool_size, pad_slot)
+    other_slot, _, other_owned = find_slot(slots, partner, pool_size, pad_slot)
+    own_flush = find_cursor(cursors, turn, own_slot, owned, 1)[2]
+    other_flush = find_cursor(cursors, partner, other_slot, other_owned, 1)[2]
+    return tl.where((own_flush != other_flush) & (other_flush == (turn < partner)), partner, turn)
