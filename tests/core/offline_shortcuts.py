@@ -207,7 +207,7 @@ def test_descriptors_follow_their_tensors(driver, length):
 
 
 class Cuda:
-    """Stands for libcuda, and for Triton's launcher. It takes a kernel's parameters from its PTX."""
+    """Stands for libcuda, and for Triton's launcher. It can only launch, with the parameters that the PTX declares."""
 
     def __init__(self):
         self.kernel, self.status, self.by_driver, self.by_triton = None, 0, [], []
@@ -221,12 +221,6 @@ class Cuda:
     def formats(self):
         kinds = re.findall(r"\.param \.(\w+) .*_param_\d+", self.kernel.asm["ptx"])
         return [{"u64": "q", "u32": "i", "f32": "f"}[kind] for kind in kinds]
-
-    def cuFuncGetParamInfo(self, function, index, offset, size):
-        if index.value >= len(self.formats()):
-            return 1
-        size._obj.value = struct.calcsize(self.formats()[index.value])
-        return 0
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         *sizes, stream, attributes, count = struct.unpack_from("7IPPI", config._obj)

@@ -6,6 +6,7 @@ That takes half the time of Triton's launcher, which parses each stride again an
 import ctypes
 import functools
 import itertools
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -26,15 +27,10 @@ def _driver() -> Any:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _parameter_sizes(function: int) -> list[int] | None:
-    """As the driver knows them, from CUDA 12.4 on."""
-    if (ask := getattr(_driver(), "cuFuncGetParamInfo", None)) is None:
-        return None
-    sizes: list[int] = []
-    offset, size = ctypes.c_size_t(), ctypes.c_size_t()
-    while not ask(ctypes.c_void_p(function), ctypes.c_size_t(len(sizes)), ctypes.byref(offset), ctypes.byref(size)):
-        sizes.append(size.value)
-    return sizes
+def _parameter_sizes(ptx: str) -> list[int]:
+    """The driver would tell their count only by an error, which compute-sanitizer reports."""
+    signature = ptx.partition(".entry ")[2].partition(")")[0]
+    return [int(bits) // 8 for bits in re.findall(r"\.param .*?\.[bfsu](\d+) ", signature)]
 
 
 class Staged(threading.local):
@@ -89,7 +85,8 @@ def stage(compiled: Any, grid: tuple[int, ...], values: tuple[Any, ...]) -> tupl
         else:
             return None
     parameters += [bytes(_WORD)] * _HIDDEN_ADDRESSES
-    if _parameter_sizes(compiled.function) != [_WORD if value is None else len(value) for value in parameters]:
+    expected = [_WORD if value is None else len(value) for value in parameters]
+    if _parameter_sizes(compiled.asm.get("ptx", "")) != expected:
         return None
     sizes = _SIZES.pack(*grid, 32 * metadata.num_warps, 1, 1, metadata.shared)
     attributes = ctypes.addressof(_attribute), int(metadata.launch_pdl)
