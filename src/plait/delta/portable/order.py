@@ -71,7 +71,7 @@ def flushes_first(
 ) -> tl.tensor:
     """The request for this turn. Two partners trade turns if only the later one flushes.
 
-    A flush takes several times as long as a read, so one among the last blocks would leave the rest of the GPU waiting.
+    A flush takes longer than a read, so one among the last blocks would leave the rest of the GPU waiting.
     """
     own_slot, _, owned = find_slot(slots, turn, pool_size, pad_slot)
     other_slot, _, other_owned = find_slot(slots, partner, pool_size, pad_slot)
