@@ -20,7 +20,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Threads that wait for a core held by another worker make small ops ten times slower. Subprocesses get the variable.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
