@@ -1,11 +1,11 @@
-"""A step without a ring, at a batch size for each choice of tiles."""
+"""A step, at a batch size for each choice of tiles."""
 
 import pytest
 import torch
 
 import plait
 from tests.delta import cases
-from tests.delta.cases import Heads, check, decode_case, fused
+from tests.delta.cases import Heads, check, decode_case, fused, with_ring
 
 pytestmark = [
     pytest.mark.gluon_too,
@@ -30,6 +30,14 @@ def batch(rule, requests, heads, dtype, spare):
 @pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
 def test_bare(rule, requests, spare, dtype):
     check(plait.delta_decode, batch(rule, requests, Heads(16, 32, 128, 128), dtype, spare))
+
+
+@POOLS
+@pytest.mark.parametrize("requests", [5, 9, 17], ids=["quarters", "halves", "whole heads"])
+@pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])
+def test_on_a_ring(rule, requests, dtype):
+    case = batch(rule, requests, Heads(4, 8, 128, 128), dtype, 1)
+    check(plait.delta_decode, with_ring(case, 16, [15 - 7 * request % 16 for request in range(requests)]))
 
 
 @POOLS

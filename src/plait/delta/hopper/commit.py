@@ -1,4 +1,7 @@
-"""Commit and flush on Hopper, as in `portable/commit.py`. A block of four warps streams one head's state."""
+"""Commit and flush on Hopper, as in `portable/commit.py`. A block of four warps takes a tile of a head's state.
+
+The block with the first tile also moves the head's share of the convolution on, and appends to the ring.
+"""
 
 from triton.experimental.gluon import language as gl
 
@@ -7,17 +10,18 @@ from plait.core.portable.launch import follow_previous_kernel, padded, run
 from plait.core.portable.numerics import exp
 from plait.core.portable.views import View, at
 from plait.delta.calls import CommitCall
+from plait.delta.hopper.decode import early_blocks
 from plait.delta.hopper.decode import why_not as why_not
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, shared_copy
 from plait.delta.hopper.stages import D
-from plait.delta.hopper.tiles import add_records, ask_for_tiles, for_records, store_tile, take_tile
+from plait.delta.hopper.tiles import add_records, ask_for_tiles, for_records, prefetch_rows, store_tile, take_tile
 from plait.delta.portable.commit import append_path, move_window, operands_of, room_of, sizes_of
 from plait.delta.portable.paths import accepted_path, count_drafts
 from plait.delta.portable.records import Cursors, Records, find_cursor
-from plait.delta.portable.slots import find_slot
+from plait.delta.portable.slots import find_slot, guess_slot
 
 _BV = gl.constexpr(32)
-_STAGES = gl.constexpr(2)
+_TILES = gl.constexpr(D.value // _BV.value)
 
 
 @kernel
@@ -34,15 +38,20 @@ def fold_kernel(
     room: int,
     pool_size: int,
     pad_slot: int,
+    early_blocks: int,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     WINDOW: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
     LAYOUT: gl.constexpr = for_records(4)
-    TILES: gl.constexpr = D // _BV
-    request, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    tiles, rows = gl.allocate_shared_memory(DTYPE, [_STAGES, _BV, D], unswizzled(2)), column_index(D, BY_CHANNEL)
+    first_row, heads_before = gl.program_id(0) % _TILES * _BV, gl.program_id(0) // _TILES
+    request, head = heads_before // HEADS, heads_before % HEADS
+    rows, channels = first_row + column_index(_BV, BY_CHANNEL), column_index(D, BY_CHANNEL)
+    stage = gl.allocate_shared_memory(DTYPE, [1, _BV, D], unswizzled(2))
+    if ring.block == 0 and gl.program_id(0) < early_blocks:  # with a ring, most commits leave the state alone
+        guess, inside = guess_slot(slots, request, pool_size)
+        prefetch_rows(pool, (guess, head, first_row), inside, _BV, False)
     follow_previous_kernel()
 
     slot, _, owned = find_slot(slots, request, pool_size, pad_slot)
@@ -53,16 +62,18 @@ def fold_kernel(
     if not (owned & ((path != 0) | (cursor > 0))):
         return
 
-    choice, first = (request, slot, path), at(pool, (slot, head))
-    if windows is not None:
+    choice, first = (request, slot, path), at(pool, (slot, head, first_row))
+    if windows is not None and first_row == 0:
         share, places = head * WINDOW[2] + column_index(WINDOW[2], BY_CHANNEL), row_index(WINDOW[3], BY_CHANNEL)
         move_window(x, windows, windows, (slot,), choice, share, places, WINDOW)
     if ring.block and last is not None:
         if not flush:
-            append_path(drafts, ring, choice, head, cursor, row_index(drafts.block, BY_CHANNEL), rows, (GROUP, D, D))
+            if first_row == 0:
+                every_draft = row_index(drafts.block, BY_CHANNEL)
+                append_path(drafts, ring, choice, head, cursor, every_draft, channels, (GROUP, D, D))
             return
 
-    ask_for_tiles(tiles, first, 0, _STAGES)
+    ask_for_tiles(stage, first, 0, 1)
     since = 0.0
     if drafts.block:
         updates, keys, since = load_records(drafts, (request, head, head // GROUP), path, rows, since)
@@ -72,17 +83,21 @@ def fold_kernel(
         ring_d, ring_w = shared_copy(past_d), shared_copy(faded)
     reach = shared_copy(exp(since)).load(LAYOUT)
 
-    for tile in range(TILES):
-        state = take_tile(tiles, first, tile, TILES, LAYOUT) * reach
-        if ring.block:
-            state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), tile)
-        if drafts.block:
-            state = add_records(state, drafts_d, drafts_w, path, tile)
-        store_tile(first, tile, state)
+    state = take_tile(stage, first, 0, 1, LAYOUT) * reach
+    if ring.block:
+        state = add_records(state, ring_d, ring_w, live_bits(ring, cursor), 0)
+    if drafts.block:
+        state = add_records(state, drafts_d, drafts_w, path, 0)
+    store_tile(first, 0, state)
 
 
 def launch(call: CommitCall) -> None:
-    operands = operands_of(call, padded(room_of(call), 4))
     run(
-        fold_kernel, (call.requests * call.state.shape[1],), call.state.device, *operands, **sizes_of(call), num_warps=4
+        fold_kernel,
+        (call.requests * call.state.shape[1] * _TILES.value,),
+        call.state.device,
+        *operands_of(call, padded(room_of(call), 4)),
+        early_blocks(call),
+        **sizes_of(call),
+        num_warps=4,
     )

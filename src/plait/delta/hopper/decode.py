@@ -33,9 +33,9 @@ def why_not(call: DecodeCall | VerifyCall | CommitCall) -> str | None:
     return why_not_convolve(call)
 
 
-def early_blocks(call: DecodeCall | VerifyCall, per_processor: int = _EARLY) -> int:
+def early_blocks(call: DecodeCall | VerifyCall | CommitCall, per_processor: int = _EARLY) -> int:
     """About as many as start before the kernel before them ends."""
-    return per_processor * describe(call.q.device).processors
+    return per_processor * describe(call.state.device).processors
 
 
 def is_small(heads: int, processors: int) -> bool:
@@ -64,10 +64,12 @@ def choose_tiles(call: DecodeCall) -> Tiles:
     fused = call.conv_state is not None or call.norm_z is not None
     narrow, per_channel = call.state.element_size() == 2, call.g.dim() == 3
     if call.ring_d is not None:
-        split = not fused and is_small(heads, processors)
+        span = _DIM
+        if not fused and is_small(heads, processors):
+            span = 32 if 2 * heads <= processors else 64  # each block of a head loads the ring's keys again
         lean = narrow and not fused and not per_channel  # then a fifth block fits on each processor
         registers = 255 if ring_length(call) > _RECORDS[0] else 96 if lean else 128
-        return Tiles(32 if split else _DIM, 32, 3 if narrow else 2, 4, registers)
+        return Tiles(span, 32, 3 if narrow else 2, 4, registers)
     if fused:
         return Tiles(_DIM, 64, 2, 8, 128)
     if narrow:
