@@ -37,18 +37,18 @@ def prefill(kind, tokens=WHOLE, requests=2, heads=(2, 4), dtype=torch.bfloat16, 
     )
 
 
-def step(kind, ring=False, fused=False, slots=True, pool_dtype=torch.float32, drafts=0, tree=False):
+def step(kind, ring=False, fused=False, slots=True, pool_dtype=torch.float32, drafts=0, tree=False, requests=2):
     """A decode, or with `drafts` a verify and its commit."""
-    tensors, options = delta_inputs(2 * max(drafts, 1), 128, 128, kind, torch.bfloat16)
+    tensors, options = delta_inputs(requests * max(drafts, 1), 128, 128, kind, torch.bfloat16)
     *tokens, pool = tensors
-    tokens, pool = [x.unflatten(0, (2, drafts)) if drafts else x for x in tokens], pool.to(pool_dtype)
-    memory = {"slots": index(2) if slots else None, "ring": ring_of(128, 128, kind) if ring else None}
+    tokens, pool = [x.unflatten(0, (requests, drafts)) if drafts else x for x in tokens], pool.to(pool_dtype)
+    memory = {"slots": index(requests) if slots else None, "ring": ring_of(128, 128, kind) if ring else None}
     options |= memory | (fused_options(tokens[2], 128) if fused else {})
     if not drafts:
         plait.delta_decode(*tokens, pool, **options)
         return
-    _, verified = plait.delta_verify(*tokens, pool, parents=index(2, drafts) if tree else None, **options)
-    plait.delta_commit(pool, verified, index(2), conv_state=options["conv"].state if fused else None, **memory)
+    _, verified = plait.delta_verify(*tokens, pool, parents=index(requests, drafts) if tree else None, **options)
+    plait.delta_commit(pool, verified, index(requests), conv_state=options["conv"].state if fused else None, **memory)
 
 
 # A kernel takes long to compile, so the rarer options share a case.
@@ -64,7 +64,7 @@ CASES = {
     "bf16 step on a ring": lambda: step("gdn", ring=True, pool_dtype=torch.bfloat16),
     "fused step on a ring": lambda: step("bounded kda", ring=True, fused=True),
     "chain, bf16, no slots": lambda: step("gdn", slots=False, pool_dtype=torch.bfloat16, drafts=4),
-    "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True),
+    "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True, requests=40),
 }
 
 

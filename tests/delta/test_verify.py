@@ -15,7 +15,7 @@ from tests.support import assert_close, ints
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
-    pytest.mark.gluon_too(backend=["hopper"], heads=[cases.SQUARE], dtype=[torch.bfloat16, torch.float16]),
+    pytest.mark.gluon_too(heads=[cases.SQUARE], dtype=[torch.bfloat16, torch.float16]),
 ]
 
 RULES = pytest.mark.parametrize("rule", ["gdn softplus", "kda bounded"])

@@ -3,6 +3,8 @@
 While the state is on its way, each draft has a share of the threads, which take it through the convolution and the
 gates and pair it with earlier drafts and the ring, in fp32. Tensor cores then read the state against all keys and
 queries, straight from shared memory. Last, a thread takes one row, and solves for its drafts one after the other.
+
+The state comes in halves. They share one stage, so that more blocks fit a processor, unless the batch is small.
 """
 
 from triton.experimental import gluon
@@ -54,6 +56,19 @@ def _ask_for_half(
     cells = at(pool, (slot, head, HALF * _HALF)) + (row_index(_HALF, LAYOUT) * D + column_index(D, LAYOUT))
     start_pointer_copy(tile, cells)
     async_copy.commit_group()
+
+
+@gluon.jit
+def _load_tokens(
+    qkv: gl.tuple, conv: Convolution, kept: View | None, tree: gl.tuple, parents: View | None, places: gl.tuple
+) -> gl.tuple:
+    draft, key_head, channels, owns_key = places[0]
+    every_draft, head, rows = places[1]
+    return (
+        load_drafts(qkv[0], conv, kept, 0, tree, parents, draft, key_head, channels, D, owns_key),
+        load_drafts(qkv[1], conv, kept, 1, tree, parents, draft, key_head, channels, D, owns_key),
+        load_drafts(qkv[2], conv, kept, 2, tree, parents, every_draft, head, rows, D, True),
+    )
 
 
 @gluon.jit
@@ -127,6 +142,7 @@ def tree_kernel(
     GROUP: gl.constexpr,
     NORMALIZE: gl.constexpr,
     N: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = pool.base.dtype.element_ty
     BY_DRAFT: gl.constexpr = _by_draft(N)
@@ -135,17 +151,24 @@ def tree_kernel(
     draft, channels = row_index(N, BY_DRAFT), column_index(D, BY_DRAFT)
     every_draft, rows = row_index(N, BY_CHANNEL), column_index(D, BY_CHANNEL)
     present, wanted = draft < length, every_draft < length
-    tile = gl.allocate_shared_memory(DTYPE, [_HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
+    stages = gl.allocate_shared_memory(DTYPE, [STAGES, _HALF, D], swizzled(D, DTYPE.primitive_bitwidth))
     if gl.program_id(0) < early_blocks:
         guess, inside = guess_slot(slots, request, pool_size)
-        prefetch_rows(pool, (guess, head, 0), inside, D // 2, False)
+        prefetch_rows(pool, (guess, head, 0), inside, STAGES * _HALF, False)
     follow_previous_kernel()
 
     slot, padding, owned = find_slot(slots, request, pool_size, pad_slot)
+    tree = (request, slot, request, 0, length)
+    places = (draft, key_head, channels, owns_key), (every_draft, head, rows)
+    # Above the branch, so that these loads do not wait for the slot and the cursor. A convolution's have to.
+    if conv.width == 0:
+        query, key, value = _load_tokens((q, k, v), conv, kept, tree, parents, places)
+    g = load_log_decay(gates, (request, draft), head, present, channels, True)
+    beta = step_size(gates, load(gates.beta, (request, draft, head), present))
     path, ordered = trace_paths(parents, request, draft, length, N)
     cursor, ready, _ = find_cursor(cursors, request, slot, owned, 0)
     if owned:
-        _ask_for_half(tile, pool, slot, head, 0)
+        _ask_for_half(stages.index(0), pool, slot, head, 0)
     ready &= ordered
     gl.store(at(paths, (request, draft)), gl.where(ready, path, 0), present & (head == 0))
     # Gluon cannot compile a return that is never reached.
@@ -156,12 +179,8 @@ def tree_kernel(
         )
         return
 
-    tree = (request, slot, request, 0, length)
-    query = load_drafts(q, conv, kept, 0, tree, parents, draft, key_head, channels, D, owns_key)
-    key = load_drafts(k, conv, kept, 1, tree, parents, draft, key_head, channels, D, owns_key)
-    g = load_log_decay(gates, (request, draft), head, present, channels, True)
-    beta = step_size(gates, load(gates.beta, (request, draft, head), present))
-    value = load_drafts(v, conv, kept, 2, tree, parents, every_draft, head, rows, D, True)
+    if conv.width:
+        query, key, value = _load_tokens((q, k, v), conv, kept, tree, parents, places)
     if ring.block:
         live = live_bits(ring, cursor)
         past_d, faded, since = load_records(ring, (slot, head, key_head), live, rows, 0.0)
@@ -171,7 +190,10 @@ def tree_kernel(
     store_decays(drafts, (request, head, draft), g, present, channels, True)
 
     # Only now, or it would hold up the small loads.
-    prefetch(at(pool, (slot, head, _HALF)), _HALF * D * DTYPE.primitive_bitwidth // 8, False)
+    if STAGES == 2:
+        _ask_for_half(stages.index(1), pool, slot, head, 1)
+    else:
+        prefetch(at(pool, (slot, head, _HALF)), _HALF * D * DTYPE.primitive_bitwidth // 8, False)
     G_SIZE: gl.constexpr = g.shape[1]
     all_g, all_keys, all_beta = shared_copy(bounded(g) * LOG2_E), shared_copy(key), shared_copy(beta)
     sums = gl.zeros_like(g)
@@ -201,9 +223,10 @@ def tree_kernel(
 
     stacked = nearest_tf32(gl.join(key, query).permute([0, 2, 1]).reshape([2 * N, D]))
     probes = gl.allocate_shared_memory(gl.float32, [2 * N, D], swizzled(D, 32), stacked)
-    top = _read_half(tile, probes)
-    sync_warps()
-    _ask_for_half(tile, pool, slot, head, 1)
+    top = _read_half(stages.index(0), probes)
+    if STAGES == 1:
+        sync_warps()
+        _ask_for_half(stages.index(0), pool, slot, head, 1)
     output = gl.zeros([N, D], gl.float32, BY_CHANNEL)
     if ring.block:
         for record in gl.static_range(1, ring.block):
@@ -211,7 +234,7 @@ def tree_kernel(
             output += _column(query_shares, record) * _row(past_d, record)
     if norm.z is not None:
         gain = norm_gain(norm, (request, every_draft, head), rows, True, wanted)
-    recalled, answer = _by_channel(top, _read_half(tile, probes), N)
+    recalled, answer = _by_channel(top, _read_half(stages.index(STAGES - 1), probes), N)
 
     updates, output = all_beta.load(BY_CHANNEL) * (value - recalled), output + answer
     for earlier in gl.static_range(N):

@@ -2,7 +2,7 @@
 
 import torch
 
-from plait.core.portable.launch import padded, run
+from plait.core.portable.launch import describe, padded, run
 from plait.delta.calls import MAX_DRAFTS, VerifyCall
 from plait.delta.hopper import decode
 from plait.delta.hopper.tree import tree_kernel
@@ -21,6 +21,7 @@ def why_not(call: VerifyCall) -> str | None:
 
 def launch(call: VerifyCall) -> None:
     requests, drafts, heads, _ = call.v.shape
+    small = decode.is_small(requests * heads, describe(call.q.device).processors)
     run(
         tree_kernel,
         (requests * heads if drafts else 0,),
@@ -32,6 +33,7 @@ def launch(call: VerifyCall) -> None:
         GROUP=heads // call.k.shape[2],
         NORMALIZE=call.normalize_qk,
         N=padded(drafts, 4),
+        STAGES=2 if small else 1,
         num_warps=4,
     )
     if call.snapshots is not None:
