@@ -29,7 +29,6 @@ from plait.core.hopper.primitives import (
 )
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.numerics import LOG2_E, exp, nearest_tf32
-from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import View, at, load, store
 from plait.delta.hopper.records import BY_CHANNEL, live_bits, load_records, piece, shared_copy
 from plait.delta.hopper.stages import D
@@ -193,7 +192,7 @@ def tree_kernel(
     if STAGES == 2:
         _ask_for_half(stages.index(1), pool, slot, head, 1)
     else:
-        prefetch(at(pool, (slot, head, _HALF)), _HALF * D * DTYPE.primitive_bitwidth // 8, False)
+        prefetch_rows(pool, (slot, head, _HALF), True, _HALF, False)
     G_SIZE: gl.constexpr = g.shape[1]
     all_g, all_keys, all_beta = shared_copy(bounded(g) * LOG2_E), shared_copy(key), shared_copy(beta)
     sums = gl.zeros_like(g)
