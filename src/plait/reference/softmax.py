@@ -35,6 +35,11 @@ def _mask(queries: int, keys: int, causal: bool, window: Window | None, chunk: i
     return keep
 
 
+def _factor(scale: Tensor | None, b: int) -> Tensor | float:
+    """Request b's scales, shaped to multiply [kv_heads, dim]."""
+    return 1.0 if scale is None else (scale[b] if scale.dim() == 2 else scale).double().reshape(-1, 1)
+
+
 def _attend(
     q: Tensor,
     load: Load,
@@ -50,10 +55,15 @@ def _attend(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     heads, dim = q.shape[-2:]
-    scale = dim**-0.5 if scale is None else scale
+    if scale is None:
+        scale = (dim if qv is None else dim + value_dim) ** -0.5
+    qvs = None if qv is None else _requests(qv, cu_seqlens_q)
     out = q.new_zeros((*q.shape[:-1], value_dim), dtype=torch.float64)
     lse = out.new_full(q.shape[:-1], -math.inf)
     requests = zip(*(_requests(x, cu_seqlens_q) for x in (q, out, lse)), strict=True)
@@ -63,16 +73,19 @@ def _attend(
         keep = _mask(queries, key_counts[b] - first, causal, window, chunk, q)
         seen = keep.any(0).nonzero()[:, 0]  # the other keys may be NaN, or have no page
         k, v = load(b, first + seen)
+        k, v = k.double() * _factor(k_scale, b), v.double() * _factor(v_scale, b)
         keep = keep[:, seen]
         for h in range(heads):
             kv_head = h // (heads // k.shape[1])
-            s = scale * q_b[:queries, h].double() @ k[:, kv_head].double().T
+            s = scale * q_b[:queries, h].double() @ k[:, kv_head].T
+            if qvs is not None:
+                s += scale * qvs[b][:queries, h].double() @ v[:, kv_head].T
             if softcap:
                 s = softcap * torch.tanh(s / softcap)
             log_z = s.where(keep, -math.inf).logsumexp(1)
             if sinks is not None:
                 log_z = torch.logaddexp(log_z, sinks[h].double())
-            out_b[:queries, h] = torch.exp(s - log_z[:, None]).where(keep, 0) @ v[:, kv_head].double()
+            out_b[:queries, h] = torch.exp(s - log_z[:, None]).where(keep, 0) @ v[:, kv_head]
             lse_b[:queries, h] = log_z
     return (out, lse.mT.contiguous()) if return_lse else out
 
@@ -114,11 +127,15 @@ def append_kv(
     cache_seqlens: Tensor,
     *,
     cu_seqlens: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
     """`plait.append_kv`."""
     page_size = k_cache.shape[1]
-    for new, cache in ((k, k_cache), (v, v_cache)):
+    for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         for b, tokens in enumerate(_requests(new, cu_seqlens)):
+            if cache.dtype == torch.float8_e4m3fn and new.dtype != cache.dtype:
+                tokens = (tokens.double() / _factor(scale, b)).clamp(-448, 448).to(cache.dtype)
             pages = page_table[b].tolist()
             for j, token in enumerate(tokens, start=int(cache_seqlens[b])):
                 cache[pages[j // page_size], j % page_size] = token

@@ -21,6 +21,9 @@ class AttentionCall(NamedTuple):
     first_key: Tensor | None
     page_table: Tensor | None
     sinks: Tensor | None
+    qv: Tensor | None  # [batch, tokens, heads, value_dim], in q's dtype
+    k_scale: Tensor | None  # [requests, kv_heads], fp32, with strides that may be 0; only with e4m3 keys and values
+    v_scale: Tensor | None
     scale: float
     softcap: float  # 0 for none
     left: int | None  # a query at position p sees keys p - left to p + right; causal is right = 0
@@ -44,3 +47,5 @@ class AppendCall(NamedTuple):
     page_table: Tensor
     cache_seqlens: Tensor
     cu_seqlens: Tensor | None
+    k_scale: Tensor | None  # as in attention; only where 16-bit tokens go to an e4m3 cache
+    v_scale: Tensor | None

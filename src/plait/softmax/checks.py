@@ -7,8 +7,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from plait.core.checks import FLOATS, INDICES, Dims, is_int
-from plait.softmax.options import FAR, SignedWindow, Window
+from plait.core.checks import FLOATS, INDICES, Dims, dtype_name, is_int
+from plait.softmax.options import E4M3, FAR, SignedWindow, Window
 
 Scalars = tuple[float, float, int | None, int | None, int, int]  # AttentionCall's fields from `scale` on
 
@@ -36,10 +36,37 @@ def check_queries(dims: Dims, q: Tensor, cu_seqlens_q: Tensor | None) -> None:
         dims.boundaries("cu_seqlens_q", cu_seqlens_q)
 
 
+def key_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """What keys and values may be stored as, beside activations of `dtype`."""
+    return (dtype, E4M3) if dtype in (torch.bfloat16, torch.float16) else (dtype,)
+
+
+def _check_fp8(dims: Dims, name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """Says more than the check of dtypes would, whose advice is to convert a whole cache."""
+    if not isinstance(x, Tensor) or x.dtype in dtypes or not dtype_name(x.dtype).startswith("float8"):
+        return
+    if x.dtype != E4M3:
+        dims.fail(
+            f"{name} has dtype {dtype_name(x.dtype)}, but the only FP8 format is float8_e4m3fn",
+            "store keys and values as torch.float8_e4m3fn, or in 16 bits",
+        )
+    if torch.float32 in dtypes:
+        dims.fail(
+            f"{name} is FP8, which needs 16-bit activations, but they are float32",
+            "make them torch.bfloat16 or torch.float16 tensors",
+        )
+
+
 def check_keys(
-    dims: Dims, k: Tensor, v: Tensor, cu_name: str, cu_seqlens: Tensor | None, dtypes: Sequence[torch.dtype] = FLOATS
+    dims: Dims,
+    k: Tensor,
+    v: Tensor,
+    cu_name: str,
+    cu_seqlens: Tensor | None,
+    dtypes: Sequence[torch.dtype] = (*FLOATS, E4M3),
 ) -> None:
     packed = cu_seqlens is not None
+    _check_fp8(dims, "k", k, dtypes)
     _check_activation(dims, "k", k, "kv_tokens kv_heads dim", cu_name, packed, dtypes)
     _check_activation(dims, "v", v, "kv_tokens kv_heads value_dim", cu_name, packed, (k.dtype,))
     if cu_seqlens is not None:
@@ -49,9 +76,11 @@ def check_keys(
 def check_cache(
     dims: Dims, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, cache_seqlens: Tensor, dtype: torch.dtype
 ) -> None:
+    """`dtype` is that of the queries, or of the tokens to append."""
     fix = "pass a view in that order; a flat cache takes .unflatten(0, (-1, page_size))"
-    dims.check("k_cache", k_cache, "pages page_size kv_heads dim", (dtype,), fix)
-    dims.check("v_cache", v_cache, "pages page_size kv_heads value_dim", (dtype,), fix)
+    _check_fp8(dims, "k_cache", k_cache, key_dtypes(dtype))
+    dims.check("k_cache", k_cache, "pages page_size kv_heads dim", key_dtypes(dtype), fix)
+    dims.check("v_cache", v_cache, "pages page_size kv_heads value_dim", (k_cache.dtype,), fix)
     dims.check("page_table", page_table, "requests max_pages", INDICES, "pass one row of pages for each request")
     dims.check("cache_seqlens", cache_seqlens, "requests", INDICES, "pass one length for each request, not totals")
     if dims["page_size"] == 0:
@@ -67,6 +96,29 @@ def check_heads(dims: Dims, k_name: str) -> None:
             f"q has {dims['heads']} heads, which is not a multiple of the {dims['kv_heads']} heads of {k_name}",
             "heads come after tokens, so a [batch, heads, tokens, dim] tensor needs .transpose(1, 2)",
         )
+
+
+def check_like_out(dims: Dims, name: str, x: Tensor | None, packed: bool, dtypes: Sequence[torch.dtype]) -> None:
+    axes = "q_tokens heads value_dim" if packed else "requests q_tokens heads value_dim"
+    dims.optional(name, x, axes, dtypes, "give it q's layout and v's head size")
+
+
+def expand_scale(dims: Dims, name: str, scale: Tensor | None, k_name: str, k: Tensor) -> Tensor | None:
+    """Checks a scale of the stored keys or values, and returns a view of it as [requests, kv_heads]."""
+    if scale is None:
+        return None
+    if k.dtype != E4M3:
+        dims.fail(
+            f"{name} is given, but {k_name} has dtype {dtype_name(k.dtype)}",
+            f"drop {name}, which is only for keys and values stored as torch.float8_e4m3fn",
+        )
+    if not isinstance(scale, Tensor):
+        dims.fail(f"{name} must be a tensor, got {type(scale).__name__}", "pass an fp32 tensor on the keys' device")
+    axes = (
+        "requests kv_heads" if scale.dim() > 1 else "" if scale.dim() == 0 else "1" if len(scale) == 1 else "kv_heads"
+    )
+    dims.check(name, scale, axes, (torch.float32,), "pass one scale, one for each KV head, or [requests, kv_heads]")
+    return scale.expand(dims["requests"], dims["kv_heads"])
 
 
 def _count(dims: Dims, name: str, value: int | None, fix: str) -> int:
@@ -99,9 +151,11 @@ def scalars(
     window: Window | None,
     chunk: int | None,
     num_splits: int | None,
+    has_qv: bool = False,
 ) -> Scalars:
     """Checks attention's scalar options, and returns them as the backends take them."""
-    scale = dims["dim"] ** -0.5 if scale is None else _finite(dims, "scale", scale)
+    terms = dims["dim"] + (dims["value_dim"] if has_qv else 0)
+    scale = terms**-0.5 if scale is None else _finite(dims, "scale", scale)
     softcap = 0.0 if softcap is None else _finite(dims, "softcap", softcap)
     if softcap < 0:
         dims.fail(f"softcap is {softcap}, but must be 0 or more", "pass None for no cap")

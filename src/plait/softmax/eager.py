@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait.softmax.calls import AppendCall, AttentionCall, MergeCall
 from plait.softmax.indices import key_ranges, read_appends, read_requests, seen_keys
+from plait.softmax.options import E4M3_MAX
 
 QUERY_BLOCK = 128
 KEY_BLOCK = 1024
@@ -14,16 +15,18 @@ KEY_BLOCK = 1024
 _LOWEST = torch.finfo(torch.float32).min  # stands in for a peak of -inf, which would give exp(-inf + inf)
 
 
-def _load_keys(call: AttentionCall, x: Tensor, row: int, keys: Tensor) -> Tensor:
+def _load_keys(call: AttentionCall, x: Tensor, scale: Tensor | None, request: int, keys: Tensor) -> Tensor:
     """Some of a request's keys or values, as fp32 [kv_heads, keys, dim]."""
     if call.page_table is None:
-        return x[row, keys].float().transpose(0, 1)
-    page_size = x.shape[1]
-    return x[call.page_table[row, keys // page_size], keys % page_size].float().transpose(0, 1)
+        stored = x[request if call.cu_seqlens_k is None else 0, keys]
+    else:
+        stored = x[call.page_table[request, keys // x.shape[1]], keys % x.shape[1]]
+    loaded = stored.float().transpose(0, 1)
+    return loaded if scale is None else loaded * scale[request, :, None, None]
 
 
-def _attend_block(call: AttentionCall, q: Tensor, key_row: int, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Online softmax of the queries q [tokens, heads, dim] over their keys. Returns their `out` and `lse`."""
+def _attend_block(call: AttentionCall, q: Tensor, request: int, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Online softmax of the queries q [tokens, heads, dim], with any qv after each. Returns their `out` and `lse`."""
     tokens, heads, dim = q.shape
     kv_heads, value_dim = call.v.shape[2:]
     seen = seen_keys(starts, ends)
@@ -38,7 +41,10 @@ def _attend_block(call: AttentionCall, q: Tensor, key_row: int, starts: Tensor, 
     total, mixed = torch.ones_like(peak), q.new_zeros(heads, tokens, value_dim)
     for first in seen[::KEY_BLOCK]:
         keys = torch.arange(first, min(first + KEY_BLOCK, seen.stop), device=q.device)
-        k, v = _load_keys(call, call.k, key_row, keys), _load_keys(call, call.v, key_row, keys)
+        k = _load_keys(call, call.k, call.k_scale, request, keys)
+        v = _load_keys(call, call.v, call.v_scale, request, keys)
+        if call.qv is not None:
+            k = torch.cat([k, v], -1)
         hidden = (keys < starts) | (keys >= ends)
         scores = (q @ k.mT).view(heads, tokens, -1).mul_(call.scale)
         if call.softcap:
@@ -59,23 +65,33 @@ def attention(call: AttentionCall) -> None:
     call.out.zero_()
     if call.lse is not None:
         call.lse.fill_(-math.inf)
-    for request in read_requests(call):
+    for number, request in enumerate(read_requests(call)):
         row, start, end = request.queries
         starts, ends = key_ranges(call, request)
         for first in range(0, end - start, QUERY_BLOCK):
             block = slice(first, first + QUERY_BLOCK)
-            out, lse = _attend_block(call, call.q[row, start:end][block], request.keys.row, starts[block], ends[block])
+            q = call.q[row, start:end][block]
+            if call.qv is not None:
+                q = torch.cat([q, call.qv[row, start:end][block]], -1)
+            out, lse = _attend_block(call, q, number, starts[block], ends[block])
             call.out[row, start:end][block] = out
             if call.lse is not None:
                 call.lse[row, start:end][block] = lse
 
 
+def _as_stored(x: Tensor, scale: Tensor | None, request: int, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    x = x.float() if scale is None else x.float() / scale[request, :, None]
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(dtype)  # a conversion may turn what is too large into NaN
+
+
 def append(call: AppendCall) -> None:
-    page_size = call.k_cache.shape[1]
-    for (row, start, end), cells in read_appends(call):
+    page_size, dtype = call.k_cache.shape[1], call.k_cache.dtype
+    for request, ((row, start, end), cells) in enumerate(read_appends(call)):
         pages, offsets = cells // page_size, cells % page_size
-        call.k_cache[pages, offsets] = call.k[row, start:end]
-        call.v_cache[pages, offsets] = call.v[row, start:end]
+        call.k_cache[pages, offsets] = _as_stored(call.k[row, start:end], call.k_scale, request, dtype)
+        call.v_cache[pages, offsets] = _as_stored(call.v[row, start:end], call.v_scale, request, dtype)
 
 
 def merge(call: MergeCall) -> None:

@@ -12,7 +12,7 @@ from plait.core.op import Op
 from plait.core.shortcut import shortcut
 from plait.softmax import checks, eager, indices
 from plait.softmax.calls import AppendCall, AttentionCall, MergeCall
-from plait.softmax.options import AttentionOptions, PagedOptions, SignedWindow, Window
+from plait.softmax.options import E4M3, AttentionOptions, PagedOptions, SignedWindow, Window
 
 __all__ = ["SignedWindow", "Window", "append_kv", "attention", "merge_attention", "paged_attention"]
 
@@ -61,6 +61,9 @@ def _attend(
     first_key: Tensor | None,
     page_table: Tensor | None,
     sinks: Tensor | None,
+    qv: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
     scalars: checks.Scalars,
     return_lse: bool,
     out: Tensor | None,
@@ -69,16 +72,19 @@ def _attend(
     dims.optional("seqused_q", seqused_q, "requests", INDICES)
     dims.optional("first_key", first_key, "requests", INDICES)
     dims.optional("sinks", sinks, "heads", fix="pass one logit for each query head")
+    packed, k_name = cu_seqlens_q is not None, "k" if page_table is None else "k_cache"
+    checks.check_like_out(dims, "qv", qv, packed, (q.dtype,))
+    checks.check_like_out(
+        dims, "out", out, packed, (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
+    )
+    k_scale = checks.expand_scale(dims, "k_scale", k_scale, k_name, k)
+    v_scale = checks.expand_scale(dims, "v_scale", v_scale, k_name, k)
     if out is None:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    else:
-        axes = "requests q_tokens heads value_dim" if cu_seqlens_q is None else "q_tokens heads value_dim"
-        dtypes = (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
-        dims.check("out", out, axes, dtypes, "give it q's layout and v's head size")
     lse, lse_view = _new_lse(out) if return_lse else (None, None)
     activations = _batched(q), _batched(k), _batched(v), _batched(out), lse_view
     ragged = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, first_key, page_table
-    fields = *activations, *ragged, sinks, *scalars
+    fields = *activations, *ragged, sinks, None if qv is None else _batched(qv), k_scale, v_scale, *scalars
     _ATTENTION(AttentionCall(*fields))
     return out if lse is None else (out, lse)
 
@@ -112,6 +118,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -130,11 +139,15 @@ def attention(
     scores by tanh, and `sinks` [heads] is a logit with no value. `num_splits` overrides how many ways the keys
     are split across the GPU.
 
+    `qv`, shaped like `out`, makes the score scale * (q.k + qv.v), and the default scale (dim + value_dim) ** -0.5.
+    Beside 16-bit queries, k and v may both be float8_e4m3fn. They then stand for k * `k_scale` and v * `v_scale`,
+    each an optional fp32 tensor of shape [], [1], [kv_heads] or [requests, kv_heads].
+
     A query that sees no key gives 0, with an `lse` of -inf (or its sink). Rows of no request give 0 and -inf.
     """
     dims = Dims("attention")
     checks.check_queries(dims, q, cu_seqlens_q)
-    checks.check_keys(dims, k, v, "cu_seqlens_k", cu_seqlens_k, (q.dtype,))
+    checks.check_keys(dims, k, v, "cu_seqlens_k", cu_seqlens_k, checks.key_dtypes(q.dtype))
     checks.check_heads(dims, "k")
     dims.optional("seqused_k", seqused_k, "requests", INDICES)
     return _attend(
@@ -149,7 +162,10 @@ def attention(
         first_key=first_key,
         page_table=None,
         sinks=sinks,
-        scalars=checks.scalars(dims, scale, softcap, causal, window, chunk, num_splits),
+        qv=qv,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        scalars=checks.scalars(dims, scale, softcap, causal, window, chunk, num_splits, qv is not None),
         return_lse=return_lse,
         out=out,
     )
@@ -205,6 +221,9 @@ def paged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -232,7 +251,10 @@ def paged_attention(
         first_key=first_key,
         page_table=page_table,
         sinks=sinks,
-        scalars=checks.scalars(dims, scale, softcap, causal, window, chunk, num_splits),
+        qv=qv,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        scalars=checks.scalars(dims, scale, softcap, causal, window, chunk, num_splits, qv is not None),
         return_lse=return_lse,
         out=out,
     )
@@ -248,16 +270,24 @@ def append_kv(
     cache_seqlens: Tensor,
     *,
     cu_seqlens: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
     """Writes each request's new keys and values into its pages, after the `cache_seqlens` keys that it has.
 
     k and v are [batch, tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `cu_seqlens`, in the caches' dtype.
-    `cache_seqlens` is not advanced.
+    `cache_seqlens` is not advanced. Caches of float8_e4m3fn also take 16-bit k and v, which are divided by `k_scale`
+    and `v_scale` (as in `attention`), saturated at 448 and rounded to nearest.
     """
     dims = Dims("append_kv")
     checks.check_keys(dims, k, v, "cu_seqlens", cu_seqlens)
     checks.check_cache(dims, k_cache, v_cache, page_table, cache_seqlens, k.dtype)
-    _APPEND(AppendCall(_batched(k), _batched(v), k_cache, v_cache, page_table, cache_seqlens, cu_seqlens))
+    if k.dtype == E4M3 and (k_scale is not None or v_scale is not None):
+        dims.fail("k and v are already FP8, so they are copied and take no scale", "drop k_scale and v_scale")
+    k_scale = checks.expand_scale(dims, "k_scale", k_scale, "k_cache", k_cache)
+    v_scale = checks.expand_scale(dims, "v_scale", v_scale, "k_cache", k_cache)
+    cache = k_cache, v_cache, page_table, cache_seqlens
+    _APPEND(AppendCall(_batched(k), _batched(v), *cache, cu_seqlens, k_scale, v_scale))
 
 
 @shortcut

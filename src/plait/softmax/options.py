@@ -2,12 +2,16 @@
 
 from typing import NamedTuple, TypedDict
 
+import torch
 from torch import Tensor
 
 Window = tuple[int | None, int | None]
 
 # Longer than any sequence, yet a position plus this fits the kernels' 32 bits. Callers write "no limit" as sys.maxsize.
 FAR = 2**30
+
+E4M3 = torch.float8_e4m3fn  # the one FP8 format of keys and values
+E4M3_MAX = 448.0
 
 
 class SignedWindow(NamedTuple):
@@ -29,6 +33,9 @@ class PagedOptions(TypedDict, total=False):
     scale: float | None
     softcap: float | None
     sinks: Tensor | None
+    qv: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
     num_splits: int | None
     out: Tensor | None
 

@@ -52,6 +52,10 @@ def _append_kernel(
         _copy(v, (row, start + steps, head), v_cache, (page, place, head), wanted, DV)
 
 
+def why_not(call: AppendCall) -> str | None:
+    return "the kernel takes no FP8" if call.k_cache.element_size() == 1 else None
+
+
 def launch(call: AppendCall) -> None:
     _, tokens, heads, dim = call.k.shape
     page_count, page_size = call.k_cache.shape[:2]

@@ -12,9 +12,10 @@ from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall, MergeCall
 from plait.softmax.options import FAR
 from plait.softmax.portable import merge
-from plait.softmax.portable.flash import Lengths, Results, flash_kernel
+from plait.softmax.portable.flash import Results, flash_kernel
 from plait.softmax.portable.pages import pages_of
 from plait.softmax.portable.segments import SEGMENT_STEPS, merge_segments_kernel
+from plait.softmax.portable.spans import Lengths
 
 _MAX_DIM = 256
 _SPARE_SHARED_MEMORY = 2048  # for barriers and reductions
@@ -91,6 +92,8 @@ def choose_splits(call: AttentionCall, tiles: Tiles) -> int:
 
 
 def why_not(call: AttentionCall) -> str | None:
+    if call.qv is not None or call.k.dtype != call.q.dtype:
+        return "the kernel takes neither qv nor FP8"
     dim = max(call.q.shape[3], call.v.shape[3])
     return f"the head size {dim} is above the kernel's {_MAX_DIM}" if dim > _MAX_DIM else None
 

@@ -15,20 +15,13 @@ import triton.language as tl
 from plait.core.portable.descriptors import rows_of
 from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.numerics import LN_2, LOG2_E, dot, narrow, tanh
-from plait.core.portable.ragged import clamp, find_tile, request_span
+from plait.core.portable.ragged import find_tile, request_span
 from plait.core.portable.views import View, fetch, load, store, within
 from plait.softmax.portable.pages import Pages, locate, pages_exist
 from plait.softmax.portable.segments import SEGMENT_STEPS, first_partial_row, store_count
+from plait.softmax.portable.spans import Lengths, key_span, shorten, visible
 
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
-
-
-class Lengths(NamedTuple):
-    cu_seqlens_q: View | None
-    cu_seqlens_k: View | None
-    seqused_q: View | None
-    seqused_k: View | None
-    first_key: View | None
 
 
 class Results(NamedTuple):
@@ -37,48 +30,6 @@ class Results(NamedTuple):
     split_outs: View | None  # written in their place when there are several splits
     split_lses: View | None
     segment_counts: View | None  # only for the launch that takes the short requests of batch-invariant mode
-
-
-@triton.jit
-def _shorten(length: tl.tensor, valid: tl.tensor, used: View | None, request: tl.tensor, real: tl.tensor) -> tl.tuple:
-    if used is not None:
-        wanted = fetch(used, (request,), real)
-        length = clamp(wanted, length)
-        valid &= length == wanted
-    return length, valid
-
-
-@triton.jit
-def _key_span(lengths: Lengths, request: tl.tensor, real: tl.tensor, capacity: tl.tensor) -> tl.tuple:
-    """(start, count, valid) of the keys that a request uses."""
-    start, count, valid = 0, capacity, True
-    if lengths.cu_seqlens_k is not None:
-        own_start = fetch(lengths.cu_seqlens_k, (request,), real)
-        own_end = fetch(lengths.cu_seqlens_k, (request + 1,), real)
-        valid = (own_start >= 0) & (own_start <= own_end) & (own_end <= capacity)
-        start, count = clamp(own_start, capacity), clamp(own_end - own_start, capacity)
-    count, valid = _shorten(count, valid, lengths.seqused_k, request, real)
-    if lengths.first_key is not None:
-        skipped, valid = _shorten(count, valid, lengths.first_key, request, real)
-        start, count = start + skipped, count - skipped
-    return start, count, valid
-
-
-@triton.jit
-def _visible(
-    position: tl.tensor,
-    count: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    CHUNK: tl.constexpr,
-) -> tl.tuple:
-    """(first, end) of the keys that a query sees. Neither falls as the position rises."""
-    first, end = position - left, position + right + 1
-    if CHUNK > 0:
-        chunk_start = tl.maximum(position, 0) // CHUNK * CHUNK
-        first = tl.maximum(first, chunk_start)
-        end = tl.minimum(end, tl.where(position < 0, 0, chunk_start + CHUNK))
-    return clamp(first, count), clamp(end, count)
 
 
 @triton.jit
@@ -142,7 +93,7 @@ def flash_kernel(
     if BD_REST > 0:
         query_rest = _columns(q, index, in_rows, BD, D, BD_REST)
 
-    used, valid = _shorten(length, valid, lengths.seqused_q, request, real)
+    used, valid = shorten(length, valid, lengths.seqused_q, request, real)
     used = tl.where(real, used, 0)
     if SEGMENTS > 0:
         in_rows &= (step < SHORT)[:, None]
@@ -156,14 +107,14 @@ def flash_kernel(
                 return
             in_rows &= (step >= SHORT)[:, None]
             used = 0
-    key_start, key_count, keys_valid = _key_span(lengths, request, real, capacity)
+    key_start, key_count, keys_valid = key_span(lengths, request, real, capacity)
     valid &= keys_valid
     shift, first_step = key_count - used, offset // GROUP
-    tile_first, common_end = _visible(first_step + shift, key_count, left, right, CHUNK)
-    common_first, tile_end = _visible(
+    tile_first, common_end = visible(first_step + shift, key_count, left, right, CHUNK)
+    common_first, tile_end = visible(
         tl.minimum((offset + BM - 1) // GROUP, used - 1) + shift, key_count, left, right, CHUNK
     )
-    row_first, row_end = _visible(step + shift, key_count, left, right, CHUNK)
+    row_first, row_end = visible(step + shift, key_count, left, right, CHUNK)
     tile_end = tl.where(valid & (first_step < used), tl.maximum(tile_end, tile_first), tile_first)
     steps = tl.cdiv(tile_end - tile_first, BN)
     if SEGMENTS > 0:  # the keys say where they are split, and the batch only how many programs take turns at them
