@@ -29,5 +29,5 @@ def storage(x):
 
 def same_bits(a, b):
     """Like torch.equal, but NaN equals itself."""
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
     return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))

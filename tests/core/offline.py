@@ -223,6 +223,18 @@ def append():
     plait.append_kv(k, v, empty(4, 16, 2, 192), empty(4, 16, 2, 128), index(2, 2), index(2))
 
 
+def fp8_cache():
+    k, k_cache, scale = empty(2, 1, 2, 32), empty(4, 16, 2, 32, dtype=torch.float8_e4m3fn), torch.empty(2)
+    cache = k_cache, k_cache.clone(), index(2, 2), index(2)
+    plait.append_kv(k, k, *cache, k_scale=scale)
+    plait.paged_attention(k, *cache, k_scale=scale, v_scale=scale)
+
+
+def latent_decode():
+    v, k = empty(4, 64, 1, 576).split([512, 64], -1)
+    plait.paged_attention(empty(2, 1, 12, 64), k, v, index(2, 2), index(2), qv=empty(2, 1, 12, 512), num_splits=1)
+
+
 # Every kernel, at the sizes that need the most shared memory under each rule for choosing tiles.
 CASES = {
     "attention 128": lambda: attention(128, 128, 1024),
@@ -235,6 +247,8 @@ CASES = {
     "decode 256": lambda: attention(256, 256, 2),
     "padded attention": padded_attention,
     "invariant attention": lambda: invariant_attention(256, 256, 1024, page=16, return_lse=True),
+    "fp8 cache": fp8_cache,
+    "latent decode": latent_decode,
     "nested views": nested_views,
     "append": append,
     "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),

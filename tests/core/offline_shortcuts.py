@@ -180,6 +180,11 @@ CALLS = {
         (empty(2, 1, 4, 64), empty(2, 512, 2, 64), empty(2, 512, 2, 64)),
         {"num_splits": 2, "return_lse": True},
     ),
+    "fp8 attention": lambda: (
+        plait.attention,
+        (empty(2, 1, 4, 16), *torch.empty(2, 2, 64, 2, 16, dtype=torch.float8_e4m3fn)),
+        {"qv": empty(2, 1, 4, 16), "k_scale": torch.empty(()), "v_scale": torch.empty(2)},
+    ),
     "drop-in": lambda: (sglang.fused_recurrent_gated_delta_rule_packed_decode, packed_decode(), {}),
     "recurrent drop-in": recurrent_update,
     "conv drop-in": conv_update,

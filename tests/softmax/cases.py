@@ -12,6 +12,7 @@ from plait import reference
 from tests.support import DEVICE, assert_close, boundaries, ints, randn
 
 HEADS, KV_HEADS, DIM = 4, 2, 64
+E4M3 = torch.float8_e4m3fn
 
 
 def every_option(heads=HEADS, left=70):
@@ -66,6 +67,28 @@ def decode(k_lengths, heads=HEADS, dim=DIM, **layout):
 def appended(new_lengths, old_lengths, **layout):
     k, v = randn(2, sum(new_lengths), KV_HEADS, DIM)
     return {"k": k, "v": v, "cu_seqlens": boundaries(new_lengths)} | cache(old_lengths, room=max(new_lengths), **layout)
+
+
+def scales(*shape):
+    return (torch.rand(shape) + 0.5).to(DEVICE)
+
+
+def in_fp8(case, scale_shape=(KV_HEADS,)):
+    """The case with its stored keys and values in e4m3, where NaN stays NaN. A shape of None gives no scales."""
+    stored = {name: case[name].to(E4M3) for name in (("k_cache", "v_cache") if "k_cache" in case else ("k", "v"))}
+    return case | stored | {name: scales(*scale_shape) for name in ("k_scale", "v_scale") if scale_shape is not None}
+
+
+def with_qv(case):
+    values = case["v_cache" if "v_cache" in case else "v"]
+    return case | {"qv": randn(*case["q"].shape[:-1], values.shape[-1], dtype=case["q"].dtype)}
+
+
+def latent(q_lengths, k_lengths, heads=12, page_size=64):
+    """Kimi's absorbed attention: q and qv are columns of one tensor, and so are the two caches."""
+    case = paged(q_lengths, k_lengths, heads, dim=576, value_dim=1, kv_heads=1, page_size=page_size)
+    (qv, q), (v_cache, k_cache) = (case[name].split([512, 64], -1) for name in ("q", "k_cache"))
+    return case | {"q": q, "qv": qv, "k_cache": k_cache, "v_cache": v_cache}
 
 
 def run(arguments, library=plait, **more):

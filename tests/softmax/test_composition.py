@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import plait
-from tests.composition import Composes
-from tests.softmax.cases import DIM, HEADS, appended, decode, every_option, packed
+from tests.composition import Composes, assert_same, check_graph_follows, copied, effects, on_gpu_kernels
+from tests.softmax.cases import DIM, HEADS, KV_HEADS, appended, decode, every_option, in_fp8, packed
 from tests.support import ints, randn
 
 
@@ -36,3 +36,27 @@ class TestSoftmax(Composes):
     @pytest.fixture(params=[attention_case, decode_case, append_case, merge_case])
     def case(self, request):
         return request.param()
+
+
+def fp8_step(q, qv, k, v, cu_seqlens, cache_seqlens, **cache):
+    """Not a case of `Composes`, since PyTorch's check of schemas cannot compare FP8 tensors."""
+    plait.append_kv(k, v, **cache, cache_seqlens=cache_seqlens, cu_seqlens=cu_seqlens)
+    return plait.paged_attention(q, **cache, cache_seqlens=cache_seqlens + 1, qv=qv)
+
+
+def fp8_tensors():
+    q, qv = randn(2, 2, 1, HEADS, DIM)
+    return in_fp8(appended([1, 1], [20, 3]), (2, KV_HEADS)) | {"q": q, "qv": qv, "v_scale": torch.rand(()).to(q.device)}
+
+
+@on_gpu_kernels
+def test_fp8_and_qv_compile_to_one_graph(backend):
+    tensors = fp8_tensors()
+    compiled = torch.compile(fp8_step, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_same(effects(compiled, copied(tensors)), effects(fp8_step, tensors))
+
+
+@pytest.mark.gpu
+@on_gpu_kernels
+def test_a_graph_replays_with_new_scales(backend):
+    check_graph_follows(fp8_step, fp8_tensors(), fp8_tensors() | {"cache_seqlens": ints([7, 2])})

@@ -7,7 +7,7 @@ import torch
 
 import plait
 from tests.refusals import assert_refused, by_message
-from tests.softmax.cases import DIM, HEADS, KV_HEADS, appended, dense, packed, paged
+from tests.softmax.cases import DIM, E4M3, HEADS, KV_HEADS, appended, dense, in_fp8, packed, paged, scales
 from tests.support import ints, randn
 
 
@@ -49,6 +49,14 @@ def full_checks(monkeypatch):
         ({"seqused_k": ints([1])}, "seqused_k has shape [1]"),
         ({"first_key": ints([1])}, "first_key has shape [1]"),
         ({"sinks": zeros(KV_HEADS)}, "one logit for each query head"),
+        ({"qv": zeros(5, HEADS, 32)}, "qv has shape [5, 4, 32], but must be [q_tokens, heads, value_dim]"),
+        ({"qv": zeros(5, HEADS, DIM).half()}, "qv has dtype float16, but must be bfloat16"),
+        (dict.fromkeys(("qv", "out"), zeros(5, HEADS, DIM)), "out is written, but overlaps qv"),
+        ({"k": zeros(9, KV_HEADS, DIM).to(E4M3)}, "v has dtype bfloat16, but must be float8_e4m3fn"),
+        ({"v": zeros(9, KV_HEADS, DIM).to(E4M3)}, "v has dtype float8_e4m3fn, but must be bfloat16"),
+        ({"q": zeros(5, HEADS, DIM).to(E4M3)}, "q has dtype float8_e4m3fn"),
+        ({"k": zeros(9, KV_HEADS, DIM).to(torch.float8_e5m2)}, "the only FP8 format is float8_e4m3fn"),
+        ({"v_scale": scales()}, "v_scale is given, but k has dtype bfloat16: drop v_scale"),
         ({"out": zeros(5, HEADS, 32)}, "give it q's layout and v's head size"),
         ({"out": zeros(5, HEADS, DIM).half()}, "out has dtype float16, but must be bfloat16 or float32"),
         ({"out": zeros(1, HEADS, DIM).expand(5, -1, -1)}, "out is written, but is an expanded view"),
@@ -98,6 +106,7 @@ CACHE_ERRORS = [
     ({"v_cache": zeros(5, 8, KV_HEADS, DIM)}, "with page_size = 16 as in k_cache"),
     ({"k_cache": zeros(5, 16, KV_HEADS, DIM).float()}, "k_cache has dtype float32, but must be bfloat16"),
     (dict.fromkeys(("k_cache", "v_cache"), zeros(5, 0, KV_HEADS, DIM)), "page_size must be at least 1"),
+    ({"k_scale": scales()}, "k_scale is given, but k_cache has dtype bfloat16"),
     ({"page_table": ints([[1, 2, 3]])}, "one row of pages for each request"),
     ({"cache_seqlens": ints([0, 4, 24])}, "one length for each request, not totals"),
     ({"cache_seqlens": 20}, "cache_seqlens must be a tensor, got int"),
@@ -126,6 +135,34 @@ def test_paged_attention(backend, change, message):
 )
 def test_append_kv(backend, change, message):
     assert_refused(plait.append_kv, appended([2, 3], [4, 20]) | change, message)
+
+
+FP8_ERRORS = [
+    ({"k_cache": zeros(5, 16, KV_HEADS, DIM).to(torch.float8_e4m3fnuz)}, "k_cache has dtype float8_e4m3fnuz, but the"),
+    ({"v_cache": zeros(5, 16, KV_HEADS, DIM)}, "v_cache has dtype bfloat16, but must be float8_e4m3fn"),
+    ({"k_scale": 0.5}, "k_scale must be a tensor, got float: pass an fp32 tensor"),
+    ({"k_scale": scales(HEADS)}, "k_scale has shape [4], but must be [kv_heads]"),
+    ({"v_scale": scales(3, KV_HEADS)}, "v_scale has shape [3, 2], but must be [requests, kv_heads]"),
+    ({"v_scale": scales(1, 1, 1)}, "pass one scale, one for each KV head, or [requests, kv_heads]"),
+    ({"v_scale": scales().bfloat16()}, "v_scale has dtype bfloat16, but must be float32"),
+    ({"k_scale": scales().to("meta")}, "k_scale is on meta"),
+]
+
+
+@by_message([*FP8_ERRORS, ({"q": zeros(5, HEADS, DIM).float()}, "k_cache is FP8, which needs 16-bit activations")])
+def test_attention_on_an_fp8_cache(change, message):
+    assert_refused(plait.paged_attention, in_fp8(paged([2, 3], [4, 20])) | change, message)
+
+
+@by_message(
+    [
+        *FP8_ERRORS,
+        (dict.fromkeys("kv", zeros(5, KV_HEADS, DIM).float()), "needs 16-bit activations, but they are float32"),
+        (dict.fromkeys("kv", zeros(5, KV_HEADS, DIM).to(E4M3)), "k and v are already FP8"),
+    ]
+)
+def test_append_to_an_fp8_cache(change, message):
+    assert_refused(plait.append_kv, in_fp8(appended([2, 3], [4, 20])) | change, message)
 
 
 PART, LSE = zeros(5, HEADS, DIM), zeros(HEADS, 5, dtype=torch.float32)

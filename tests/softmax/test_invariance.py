@@ -24,11 +24,12 @@ def some_requests(case, requests):
         rows = [row for span in spans for row in span]
         return {name: case[name][rows] for name in names} | {cu_seqlens: boundaries(map(len, spans))}
 
+    case = case | gather("cu_seqlens_q", *{"q", "qv"} & set(case))
     if "page_table" not in case:
-        return case | gather("cu_seqlens_q", "q") | gather("cu_seqlens_k", "k", "v")
+        return case | gather("cu_seqlens_k", "k", "v")
     lengths = case["cache_seqlens"][requests]
     table = case["page_table"][requests, : -(-int(lengths.max()) // case["k_cache"].shape[1])]
-    return case | gather("cu_seqlens_q", "q") | {"page_table": table, "cache_seqlens": lengths}
+    return case | {"page_table": table, "cache_seqlens": lengths}
 
 
 def by_request(case, result):
@@ -57,6 +58,10 @@ def test_alone_and_in_any_batch(build):
 
 def test_with_every_option():
     check_any_batch(cases.paged([2, 40], [1300, 100]) | every_option(left=700), [[0], [1]])
+
+
+def test_with_qv_and_an_fp8_cache():
+    check_any_batch(cases.in_fp8(cases.latent([1, 1], [520, 40]), (1,)) | {"causal": True}, [[0]])
 
 
 def test_in_fp32():

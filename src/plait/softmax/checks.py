@@ -114,9 +114,10 @@ def expand_scale(dims: Dims, name: str, scale: Tensor | None, k_name: str, k: Te
         )
     if not isinstance(scale, Tensor):
         dims.fail(f"{name} must be a tensor, got {type(scale).__name__}", "pass an fp32 tensor on the keys' device")
-    axes = (
-        "requests kv_heads" if scale.dim() > 1 else "" if scale.dim() == 0 else "1" if len(scale) == 1 else "kv_heads"
-    )
+    if scale.dim() == 1:
+        axes = "1" if scale.shape[0] == 1 else "kv_heads"
+    else:
+        axes = "requests kv_heads" if scale.dim() else ""
     dims.check(name, scale, axes, (torch.float32,), "pass one scale, one for each KV head, or [requests, kv_heads]")
     return scale.expand(dims["requests"], dims["kv_heads"])
 

@@ -1,23 +1,39 @@
-"""Copies new keys and values into a paged cache. A program takes a few tokens of one head of one request."""
+"""Copies or quantises new keys and values into a paged cache. A program takes a few tokens of one request's head."""
 
 import triton
 import triton.language as tl
 
 from plait.core.portable.launch import follow_previous_kernel, kernel, run
+from plait.core.portable.numerics import widen
 from plait.core.portable.ragged import clamp, count_requests, count_tiles, find_tile
-from plait.core.portable.views import View, fetch, store, view
+from plait.core.portable.views import View, fetch, loose_view, store, view
 from plait.softmax.calls import AppendCall
+from plait.softmax.portable.fp8 import encode, stored_view
 from plait.softmax.portable.pages import Pages, locate, pages_of
 
 _TOKENS, _COLUMNS = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit
-def _copy(source: View, here: tl.tuple, cache: View, there: tl.tuple, mask: tl.tensor, DIM: tl.constexpr) -> None:
+def _copy(
+    source: View,
+    here: tl.tuple,
+    cache: View,
+    there: tl.tuple,
+    scales: View | None,
+    request: tl.tensor,
+    mask: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
     for first in tl.static_range(0, DIM, _COLUMNS):
         columns = first + tl.arange(0, _COLUMNS)[None, :]
         inside = mask & (columns < DIM)
-        store(cache, there + (columns,), fetch(source, here + (columns,), inside), inside)
+        x = fetch(source, here + (columns,), inside)
+        if scales is not None:
+            x = encode(tl.div_rn(widen(x), fetch(scales, (request, here[2]), None)))
+        elif x.dtype != cache.base.dtype.element_ty:
+            x = encode(widen(x))
+        store(cache, there + (columns,), x, inside)
 
 
 @kernel
@@ -29,6 +45,8 @@ def _append_kernel(
     pages: Pages,
     cache_seqlens: View,
     cu_seqlens: View | None,
+    k_scale: View | None,
+    v_scale: View | None,
     requests: int,
     tokens: int,
     page_count: int,
@@ -48,12 +66,8 @@ def _append_kernel(
         wanted = (steps < length) & (stored >= 0) & (keys < capacity)
         page, place = locate(pages, request, keys, wanted)
         wanted &= (page >= 0) & (page < page_count)
-        _copy(k, (row, start + steps, head), k_cache, (page, place, head), wanted, D)
-        _copy(v, (row, start + steps, head), v_cache, (page, place, head), wanted, DV)
-
-
-def why_not(call: AppendCall) -> str | None:
-    return "the kernel takes no FP8" if call.k_cache.element_size() == 1 else None
+        _copy(k, (row, start + steps, head), k_cache, (page, place, head), k_scale, request, wanted, D)
+        _copy(v, (row, start + steps, head), v_cache, (page, place, head), v_scale, request, wanted, DV)
 
 
 def launch(call: AppendCall) -> None:
@@ -63,13 +77,15 @@ def launch(call: AppendCall) -> None:
         _append_kernel,
         (count_tiles(call.cu_seqlens, call.k, _TOKENS.value), heads),
         call.k.device,
-        view(call.k),
-        view(call.v),
-        view(call.k_cache),
-        view(call.v_cache),
+        stored_view(call.k),
+        stored_view(call.v),
+        stored_view(call.k_cache),
+        stored_view(call.v_cache),
         pages_of(call.page_table, call.k_cache),
         view(call.cache_seqlens),
         view(call.cu_seqlens),
+        loose_view(call.k_scale),
+        loose_view(call.v_scale),
         count_requests(call.cu_seqlens, call.k),
         tokens,
         page_count,

@@ -10,14 +10,15 @@ from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall, MergeCall
-from plait.softmax.options import FAR
+from plait.softmax.options import E4M3, FAR
 from plait.softmax.portable import merge
 from plait.softmax.portable.flash import Results, flash_kernel
+from plait.softmax.portable.fp8 import stored_view
 from plait.softmax.portable.pages import pages_of
 from plait.softmax.portable.segments import SEGMENT_STEPS, merge_segments_kernel
 from plait.softmax.portable.spans import Lengths
 
-_MAX_DIM = 256
+_MAX_DIM, _MAX_VALUE_DIM = 256, 512
 _SPARE_SHARED_MEMORY = 2048  # for barriers and reductions
 _DECODE_ROWS = 32  # up to this many rows a request, on average, the cache's bytes matter more than the arithmetic
 _MAX_SEGMENTS = 32  # bounds the scratch of batch-invariant mode, which a large batch needs as much as a small one
@@ -34,7 +35,8 @@ class Tiles(NamedTuple):
 _LONG_STEP = Tiles(128, 128, 8, 3)  # its scores fit in registers only beside a narrow output and no pointers
 _PREFILL = (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2))
 _DECODE = (Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3), Tiles(16, 16, 4, 3))
-_PAGED_DECODE = tuple(tiles._replace(stages=5) for tiles in _DECODE)
+# For values above 256, whose output fits in registers only for a decode's rows.
+_WIDE = (Tiles(16, 64, 8, 3), *_DECODE[1:], Tiles(16, 16, 4, 2))
 
 
 def _key_blocks(dim: int) -> tuple[int, int]:
@@ -55,12 +57,17 @@ def _group(call: AttentionCall) -> int:
 
 def choose_tiles(call: AttentionCall, decode: bool) -> Tiles:
     """The first of the tiles for this kind of call that fit in shared memory."""
-    gpu, block_q = describe(call.q.device), sum(_key_blocks(call.q.shape[3]))
+    gpu, block_k = describe(call.q.device), sum(_key_blocks(call.q.shape[3]))
     block_v = padded(call.v.shape[3], 16)
     if call.q.dtype == torch.float32:
-        return Tiles(16, 16 if block_q + block_v > 256 else 32, 4, 1)
+        return Tiles(16, 16 if block_k + block_v > 256 else 32, 4, 1)
     paged = call.page_table is not None and call.page_table.shape[1] > 1
-    descriptors = gpu.copy_engine and not (decode or paged) and describable(call.k) and describable(call.v)
+    wide, fp8 = block_v > _MAX_DIM, call.k.dtype == E4M3
+    # With qv, a prefill's products may need a second copy of the values. Wide ones get its budget even without it,
+    # which is also the room for the extra step that AMD buffers.
+    latent = wide or call.qv is not None
+    decode, block_q = decode or latent, block_k + block_v if latent else block_k
+    descriptors = gpu.copy_engine and not (decode or paged or fp8) and describable(call.k) and describable(call.v)
     if call.page_table is not None and is_batch_invariant():  # the table's width follows the longest request
         descriptors = False
 
@@ -71,10 +78,12 @@ def choose_tiles(call: AttentionCall, decode: bool) -> Tiles:
         elif decode or gpu.capability < 90:  # products that read registers free their buffer a step sooner
             buffers -= 1
         scores = 0 if gpu.capability == 90 and not decode else tiles.rows * tiles.keys
-        elements = tiles.rows * block_q + scores + max(1, buffers) * tiles.keys * (block_q + block_v)
+        elements = tiles.rows * block_q + scores + max(1, buffers) * tiles.keys * (block_k + block_v)
         return 2 * elements + _SPARE_SHARED_MEMORY <= gpu.shared_memory
 
-    options = _PAGED_DECODE if decode and paged else _DECODE if decode else _PREFILL
+    options: tuple[Tiles, ...] = _WIDE if wide else _DECODE if decode else _PREFILL
+    if decode and paged:
+        options = tuple(tiles._replace(stages=2 * tiles.stages - 1) for tiles in options)
     if descriptors and gpu.capability == 90 and block_v <= 128:
         options = (_LONG_STEP, *options)
     return next(filter(fits, options), options[-1])._replace(descriptors=descriptors)
@@ -92,10 +101,10 @@ def choose_splits(call: AttentionCall, tiles: Tiles) -> int:
 
 
 def why_not(call: AttentionCall) -> str | None:
-    if call.qv is not None or call.k.dtype != call.q.dtype:
-        return "the kernel takes neither qv nor FP8"
-    dim = max(call.q.shape[3], call.v.shape[3])
-    return f"the head size {dim} is above the kernel's {_MAX_DIM}" if dim > _MAX_DIM else None
+    dim, value_dim = call.q.shape[3], call.v.shape[3]
+    if dim > _MAX_DIM:
+        return f"the head size {dim} is above the kernel's {_MAX_DIM}"
+    return f"the value size {value_dim} is above the kernel's {_MAX_VALUE_DIM}" if value_dim > _MAX_VALUE_DIM else None
 
 
 def _launch_flash(
@@ -110,11 +119,14 @@ def _launch_flash(
         (tile_count, kv_heads, splits),
         call.q.device,
         view(call.q),
-        view(call.k),
-        view(call.v),
+        stored_view(call.k),
+        stored_view(call.v),
         Lengths(*map(view, lengths)),
         None if call.page_table is None else pages_of(call.page_table, call.k),
         view(call.sinks),
+        view(call.qv),
+        loose_view(call.k_scale),
+        loose_view(call.v_scale),
         results,
         call.scale,
         call.softcap or None,

@@ -4,6 +4,9 @@ A program takes BM rows of one KV head, and one split of the keys that they see.
 a GQA group shares every key that is loaded. Keys that none of the rows sees are never read; scores are masked only in
 steps that some row sees in part. Prefill is bound by 2 (D + DV) FLOPs a pair, and decode by the cache's bytes.
 
+With `qv` the values also serve as the rest of each key, from the same load. FP8 tiles are widened to q's dtype, which
+is exact, and their scales multiply the fp32 scores and output.
+
 In batch-invariant mode a request's own size says which of two launches takes it: see `segments`.
 """
 
@@ -17,6 +20,7 @@ from plait.core.portable.launch import follow_previous_kernel, kernel
 from plait.core.portable.numerics import LN_2, LOG2_E, dot, narrow, tanh
 from plait.core.portable.ragged import find_tile, request_span
 from plait.core.portable.views import View, fetch, load, store, within
+from plait.softmax.portable.fp8 import decode
 from plait.softmax.portable.pages import Pages, locate, pages_exist
 from plait.softmax.portable.segments import SEGMENT_STEPS, first_partial_row, store_count
 from plait.softmax.portable.spans import Lengths, key_span, shorten, visible
@@ -48,6 +52,9 @@ def flash_kernel(
     lengths: Lengths,
     pages: Pages | None,
     sinks: View | None,
+    qv: View | None,
+    k_scale: View | None,
+    v_scale: View | None,
     results: Results,
     scale: float,
     softcap: float | None,
@@ -92,6 +99,12 @@ def flash_kernel(
     query = _columns(q, index, in_rows, 0, min(D, BD), BD)
     if BD_REST > 0:
         query_rest = _columns(q, index, in_rows, BD, D, BD_REST)
+    if qv is not None:
+        value_query = _columns(qv, index, in_rows, 0, DV, BDV)
+    if k_scale is not None:
+        k_factor = load(k_scale, (request, kv_head), real)
+    if v_scale is not None:
+        v_factor = load(v_scale, (request, kv_head), real)
 
     used, valid = shorten(length, valid, lengths.seqused_q, request, real)
     used = tl.where(real, used, 0)
@@ -168,9 +181,16 @@ def flash_kernel(
                     key_rest = _columns(k, where, (keys < end)[:, None], BD, D, BD_REST)
                 value = _columns(v, where, (keys < end)[:, None], 0, DV, BDV)
 
-            scores = dot(query, tl.trans(key), None)
+            value = decode(value, query.dtype)
+            scores = dot(query, tl.trans(decode(key, query.dtype)), None)
             if BD_REST > 0:
-                scores = dot(query_rest, tl.trans(key_rest), scores)
+                scores = dot(query_rest, tl.trans(decode(key_rest, query.dtype)), scores)
+            if k_scale is not None:
+                scores *= k_factor
+            if qv is not None and v_scale is not None:
+                scores += dot(value_query, tl.trans(value), None) * v_factor
+            elif qv is not None:
+                scores = dot(value_query, tl.trans(value), scores)
             if softcap is not None:
                 scores = softcap * tanh(scores * (scale / softcap))
             elif not LATE_SCALE:
@@ -184,6 +204,8 @@ def flash_kernel(
             mix = dot(narrow(shares, value.dtype), value, mix * kept[:, None])
             top = new_top
 
+        if v_scale is not None:
+            mix *= v_factor
         if sinks is not None:
             sink = tl.where(split == 0, load(sinks, (head,), None) * LOG2_E, -float("inf"))
             new_top = tl.maximum(top, sink)
