@@ -7,9 +7,13 @@ from plait.bench.card import Card
 from plait.bench.families import (
     AttentionCase,
     DecodeCase,
+    Fp8DecodeCase,
     HostCase,
+    LatentDecodeCase,
     PagedDecodeCase,
+    PagedPrefillCase,
     PrefillCase,
+    RaggedCase,
     ResidualCase,
     StepCase,
     VerifyCase,
@@ -30,7 +34,13 @@ SMALL = [
     ResidualCase(5, 4, hidden=96),
     AttentionCase(4, 2, 48, 32, 2, 70, causal=True),
     AttentionCase(4, 2, 32, 32, 2, 70),
+    RaggedCase("packed-attention", "mixed", 4, 2, 32, (20, 3, 40), (20, 3, 40)),
+    PagedPrefillCase(4, 2, 32, 32, 2, 70, causal=True, page_size=33),
+    RaggedCase("paged-prefill", "chunk", 4, 2, 32, (40,), (100,)),
+    RaggedCase("paged-prefill", "batch", 4, 2, 32, (20, 1, 4), (20, 50, 33)),
     PagedDecodeCase(4, 2, 32, 32, 3, 64),
+    Fp8DecodeCase(4, 2, 32, 32, 3, 64),
+    LatentDecodeCase(3, 1, 48, 32, 3, 70, page_size=64),
 ]
 
 

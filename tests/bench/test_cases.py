@@ -12,11 +12,13 @@ from plait.bench.families import (
     BARE,
     BASELINES,
     CASES,
+    PLAIN,
     WITHOUT_RING,
     AttentionCase,
     DecodeCase,
     PagedDecodeCase,
     PrefillCase,
+    RaggedCase,
     StepCase,
     VerifyCase,
 )
@@ -165,7 +167,7 @@ def test_verify_moves_three_states_without_a_ring_and_under_two_with_one():
 
 
 def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
-    monkeypatch.setattr(plait, "paged_attention", lambda q, k_cache, v_cache, table, lengths: (k_cache, table))
+    monkeypatch.setattr(plait, "paged_attention", lambda q, k_cache, v_cache, table, lengths, causal: (k_cache, table))
     k_cache, table = PagedDecodeCase(4, 2, 32, 32, 3, 64).build(device=DEVICE).step(0)
     pages = table.flatten().tolist()
     assert k_cache.shape[1] == 16
@@ -182,12 +184,24 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
             [*[1.5, 7.8, 62.6, 250, 31.3, 125] * 2, 1.5, 2, 15.6, 62.6, 7.8, 31.3, 1.5, 2.9, 23.5, 94, 11.7, 47],
         ),
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
-        ("paged-decode", [16, 125]),
+        ("packed-attention", [171]),
+        ("paged-prefill", [*[347] * 8, 344, 132, 344, 257]),
+        ("paged-decode", [16, 125, 125, 62.6, 125, 126]),
+        ("latent-decode", [71, 71]),
     ],
 )
 def test_floors_on_an_h200(family, floors):
     found = [KNOWN_CARDS[0].floor_us(case.nbytes, case.flops) for case in cases(family)]
     assert found == pytest.approx(floors, rel=0.025)
+
+
+def test_decodes_on_other_layouts_do_the_work_of_the_plain_one():
+    assert [case.flops / plain.flops for case, plain in PLAIN.items() if case.family == "paged-decode"] == [1] * 3
+
+
+@pytest.mark.gpu
+def test_packed_fa2_aligns_its_mask_as_plait_does():
+    RaggedCase("paged-prefill", "batch", 4, 2, 64, (20, 1, 4), (30, 50, 33)).build("fa2", DEVICE).check()
 
 
 def test_replay_moves_81_kib_for_each_fp32_head():
@@ -197,26 +211,16 @@ def test_replay_moves_81_kib_for_each_fp32_head():
 
 def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 12, 2]
-    assert {*BASELINES.values(), *WITHOUT_RING.values(), *BARE.values()} <= set(CASES)
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 12, 1, 12, 6, 2]
+    assert {*BASELINES.values(), *WITHOUT_RING.values(), *BARE.values(), *PLAIN, *PLAIN.values()} <= set(CASES)
 
 
 def test_recorded_peers_are_found_by_the_names_of_their_cases():
     def recorded(case):
         return recorded_times("NVIDIA H200", Row(case.family, case.name, case.nbytes, case.flops, 0))
 
-    assert [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES] == [
-        6,
-        6,
-        12,
-        6,
-        0,
-        0,
-        0,
-        9,
-        12,
-        2,
-    ]
+    counts = [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES]
+    assert counts == [6, 6, 12, 6, 0, 0, 0, 9, 12, 0, 0, 2, 0]
 
 
 def test_the_ragged_cases_have_the_lengths_in_their_names():

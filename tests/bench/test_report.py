@@ -80,6 +80,15 @@ def test_a_fused_step_is_compared_with_its_recurrence(card):
     assert cells(results_by_name(card, times), "gdn 4/8 B8 float32")[-1] == ["6.0", "5.0", "+20%"]
 
 
+def test_another_layout_is_compared_with_the_plain_case_by_rate(card):
+    times = {
+        ("attention", "16/2 d256 8x2048 causal"): {"plait": 400},
+        ("packed-attention", "16/2 d256 mixed causal"): {"plait": 250},  # with 49% of the FLOPs
+    }
+    row = cells(results_by_name(card, times), "16/2 d256 mixed causal")[-1]
+    assert row == ["250", "16/2 d256 8x2048 causal", "400", "0.79x"]
+
+
 def test_host_times_have_no_floor_and_no_panel(card):
     results = results_of(card, "host", {"plait": 20, "sglang": 45})
     assert cells(results, "decode gdn B1 float32")[0] == ["20.0", "45.0"]

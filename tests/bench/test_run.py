@@ -76,7 +76,7 @@ def test_jobs_go_on_after_a_spoiled_process_and_a_crash(uncapturable, monkeypatc
 
 def test_peers_get_only_the_cases_that_they_have_kernels_for(small_cases):
     jobs = plan(small_cases, ["helion", "fa2"])
-    assert [name for _, name in jobs] == ["plait"] * len(small_cases) + ["helion"] * 4 + ["fa2"] * 2
+    assert [name for _, name in jobs] == ["plait"] * len(small_cases) + ["helion"] * 4 + ["fa2"] * 6
 
 
 def test_sglang_verifies_only_without_a_ring(small_cases):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from plait.bench.families import BARE, BASELINES, WITHOUT_RING
+from plait.bench.families import BARE, BASELINES, PLAIN, WITHOUT_RING
 from plait.bench.families.base import Case
 from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
@@ -12,6 +12,7 @@ from plait.bench.results import Measurement, Results, Row
 
 Times = dict[str, float]  # microseconds by peer, on one case
 PORTABLE_PREFILL_PEERS = ("sglang", "fla")
+_BOUND_BY_FLOPS = ("attention", "packed-attention", "paged-prefill")
 _TITLES = {
     "sglang": "SGLang",
     "helion": "Helion",
@@ -48,7 +49,9 @@ def _error(result: Measurement | None) -> str:
 
 
 def _rate(row: Row, us: float) -> str:
-    return f"{row.flops / us / 1e6:.0f} TFLOP/s" if row.family == "attention" else f"{row.nbytes / us / 1e6:.2f} TB/s"
+    if row.family in _BOUND_BY_FLOPS:
+        return f"{row.flops / us / 1e6:.0f} TFLOP/s"
+    return f"{row.nbytes / us / 1e6:.2f} TB/s"
 
 
 def _speedup(row: Row, peers: Times, among: Sequence[str] | None = None) -> float | None:
@@ -187,6 +190,19 @@ def _fusion_cost(results: Results, family: str) -> Iterator[str]:
         yield _table(["Fused step", PLAIT, "Recurrence alone", "Change"], cells)
 
 
+def _layout_cost(results: Results, family: str) -> Iterator[str]:
+    """By FLOPs per second, since a packed batch does other work than its dense one."""
+    plain_of = {case.name: plain for case, plain in PLAIN.items() if case.family == family}
+    cells = []
+    for row, times in _pairs(results, family, PLAIN):
+        if PLAIT in times:
+            plain, own = plain_of[row.case], row.times()[PLAIT]
+            speed = row.flops / own / (plain.flops / times[PLAIT])
+            cells.append([row.case, _time(own), plain.name, _time(times[PLAIT]), _ratio(speed)])
+    if cells:
+        yield _table(["Other layout", PLAIT, "Plain case", "Its time", "Rate against it"], cells)
+
+
 def _host(rows: Sequence[Row]) -> Iterator[str]:
     names = [PLAIT, *_names([row.contenders for row in rows])]
     cells = [[row.case, *(describe(row.contenders.get(name)) for name in names)] for row in rows]
@@ -257,6 +273,7 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         yield from _per_token(rows)
         yield from _ring_gain(results, family)
         yield from _fusion_cost(results, family)
+        yield from _layout_cost(results, family)
         yield from _scratch(rows)
         yield from _problems(rows)
     if results.compile:

@@ -6,11 +6,13 @@ from typing import Literal
 
 import torch
 
-from plait.bench.families.attention import AttentionCase, PagedDecodeCase
+from plait.bench.families.attention import AttentionCase
 from plait.bench.families.base import Case
 from plait.bench.families.decode import DecodeCase
 from plait.bench.families.host import HostCase
+from plait.bench.families.paged import Fp8DecodeCase, LatentDecodeCase, PagedDecodeCase, PagedPrefillCase
 from plait.bench.families.prefill import PrefillCase
+from plait.bench.families.ragged import RaggedCase
 from plait.bench.families.residual import ResidualCase
 from plait.bench.families.step import StepCase
 from plait.bench.families.verify import VerifyCase
@@ -41,6 +43,25 @@ _TREE_OF_8 = (-1, 0, 0, 1, 1, 2, 3, 3)  # 4 deep
 _TREE_OF_16 = (-1, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5, 6, 8, 8, 10, 12)  # 6 deep
 _DRAFTS = [(batch, parents) for parents in (_CHAIN_OF_4, _TREE_OF_8) for batch in (1, 8, 64)] + [(64, _TREE_OF_16)]
 _SINGLE = [DecodeCase(*heads, 1, torch.float32, ring) for ring in (0, _RING) for heads in _HEADS[:2]]
+_GQA = ((16, 2, 256), (32, 8, 128))
+_PACKED = RaggedCase("packed-attention", "mixed causal", 16, 2, 256, MIXED, MIXED)
+_PAGED_PREFILLS = {  # each with the same work unpaged
+    PagedPrefillCase(heads, kv_heads, dim, dim, 8, 2048, True, page_size): AttentionCase(
+        heads, kv_heads, dim, dim, 8, 2048, True
+    )
+    for heads, kv_heads, dim in _GQA
+    for page_size in (1, 16, 64, 528)
+}
+_SERVING = {  # the queries and keys of each request
+    "512 on 32768": ((512,), (32768,)),
+    "2048+48x1+15x4": ((2048, *(1,) * 48, *(4,) * 15), (2048, *(4096,) * 63)),
+}
+_FULL_DECODE = PagedDecodeCase(16, 2, 256, 256, 64, 4096)
+_SAME_KEYS = (
+    replace(_FULL_DECODE, page_size=1),
+    Fp8DecodeCase(16, 2, 256, 256, 64, 4096),
+    RaggedCase("paged-decode", "uneven", 16, 2, 256, (1,) * 64, (131072, *(2081,) * 32, *(2080,) * 31)),
+)
 
 CASES: tuple[Case, ...] = (
     *(PrefillCase("gdn", 16, 32, lengths) for lengths in _BATCHES_OF_8192),
@@ -75,8 +96,14 @@ CASES: tuple[Case, ...] = (
         for batch, length in ((2, 8192), (8, 2048))
         for causal in (True, False)
     ),
+    _PACKED,
+    *_PAGED_PREFILLS,
+    *(RaggedCase("paged-prefill", label, *heads, *lengths) for heads in _GQA for label, lengths in _SERVING.items()),
     PagedDecodeCase(16, 2, 256, 256, 1, 32768),
-    PagedDecodeCase(16, 2, 256, 256, 64, 4096),
+    _FULL_DECODE,
+    *_SAME_KEYS,
+    RaggedCase("paged-decode", "64x4096 q4", 16, 2, 256, (4,) * 64, (4096,) * 64),
+    *(LatentDecodeCase(heads, 1, 576, 512, 64, 4096, page_size=64) for heads in (12, 32)),
 )
 FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 
@@ -96,6 +123,9 @@ WITHOUT_RING: dict[Case, Case] = {
 }
 # For each fused step, its recurrence alone.
 BARE: dict[Case, Case] = {case: case.bare for case in CASES if isinstance(case, StepCase)}
+# For attention on other layouts, the plain case whose rate it should come near or pass.
+PLAIN: dict[Case, Case] = {_PACKED: AttentionCase(16, 2, 256, 256, 8, 2048, True)}
+PLAIN.update([*_PAGED_PREFILLS.items(), *((case, _FULL_DECODE) for case in _SAME_KEYS)])
 
 
 def cases(family: str) -> list[Case]:

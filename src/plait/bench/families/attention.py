@@ -1,10 +1,9 @@
-"""Softmax attention: dense prefill, and decode from a paged cache."""
+"""Softmax attention: dense prefill."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 import plait
@@ -12,6 +11,7 @@ from plait.bench.families.base import Case, Random, Sample, Step
 from plait.reference import softmax as reference
 
 SAMPLED_QUERIES = 16
+PARTS = {"the start": 0.0, "the middle": 0.5, "the end": 1.0}  # how far along each axis a checked block lies
 
 
 class AttentionInputs(NamedTuple):
@@ -75,7 +75,7 @@ class AttentionCase(Case[AttentionInputs]):
     def _blocks(self) -> Iterator[tuple[str, slice, slice, slice, slice]]:
         """The requests, queries, heads and key heads of three blocks along the diagonal of the output."""
         count, group = min(SAMPLED_QUERIES, self.queries), self.heads // self.kv_heads
-        for part, share in (("the start", 0.0), ("the middle", 0.5), ("the end", 1.0)):
+        for part, share in PARTS.items():
             request, query, head = (
                 int(share * last) for last in (self.batch - 1, self.queries - count, self.kv_heads - 1)
             )
@@ -93,33 +93,3 @@ class AttentionCase(Case[AttentionInputs]):
 
     def sample(self, x: AttentionInputs, layer: int, result: Tensor) -> Sample:
         return {part: result[requests, queries, heads] for part, requests, queries, heads, _ in self._blocks()}
-
-
-@dataclass(frozen=True)
-class PagedDecodeCase(AttentionCase):
-    """One query for each request. plait reads shuffled pages, and the peers read the same keys unpaged."""
-
-    page_size: int = 16
-
-    @property
-    def family(self) -> str:
-        return "paged-decode"
-
-    @property
-    def name(self) -> str:
-        return self._shape
-
-    @property
-    def queries(self) -> int:
-        return 1
-
-    @property
-    def nbytes(self) -> int:
-        return self.batch * self.keys * self.kv_heads * (self.dim + self.value_dim) * 2
-
-    def plait_step(self, x: AttentionInputs) -> Step:
-        pages = Random(str(x.q.device)).permutation(self.batch * self.keys // self.page_size)
-        k_cache, v_cache = (t.view(len(pages), self.page_size, *t.shape[2:])[pages.argsort()] for t in (x.k, x.v))
-        table = pages.view(self.batch, -1)
-        lengths = torch.full((self.batch,), self.keys, dtype=torch.int32, device=x.q.device)
-        return lambda layer: plait.paged_attention(x.q, k_cache, v_cache, table, lengths)

@@ -31,7 +31,7 @@ class Peer(NamedTuple):
 
 
 def _softmax(function: str) -> dict[str, str]:
-    return dict.fromkeys(("attention", "paged-decode"), f"softmax.{function}")
+    return dict.fromkeys(("attention", "packed-attention", "paged-prefill", "paged-decode"), f"softmax.{function}")
 
 
 _SGLANG, _FLA = {"sglang": "sglang"}, {"fla": "fla-core"}
