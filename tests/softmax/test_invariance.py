@@ -11,8 +11,8 @@ from tests.support import boundaries, ints, randn
 
 
 @pytest.fixture(autouse=True)
-def invariant_kernels():
-    with plait.use_backend("triton"), plait.batch_invariant():
+def invariant_kernels(kernels):
+    with plait.batch_invariant():
         yield
 
 

@@ -11,7 +11,7 @@ from tests.support import DEVICE, assert_close, ints, randn
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("backend", ["triton"], indirect=True),
+    pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True),
 ]
 
 LIMIT = 2**31  # elements

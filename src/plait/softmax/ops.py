@@ -22,6 +22,7 @@ _ATTENTION = Op(
     writes=("out", "lse"),
     eager=eager.attention,
     portable="plait.softmax.portable.attention",
+    hopper="plait.softmax.hopper.attention",
     check_values=indices.check_attention,
 )
 _APPEND = Op(

@@ -34,9 +34,9 @@ def right_operand(layout: gl.NVMMADistributedLayout) -> gl.DotOperandLayout:
 
 
 @gluon.constexpr_function
-def swizzled(columns: int, bits: int = 16) -> gl.NVMMASharedLayout:
+def swizzled(columns: int, bits: int = 16, rank: int = 2) -> gl.NVMMASharedLayout:
     """The layout of a tile in shared memory that tensor cores can read."""
-    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, 2)
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank)
 
 
 @gluon.constexpr_function
@@ -52,6 +52,11 @@ def reinterpret(
         return memory.reinterpret(DTYPE, SHAPE, LAYOUT)
     else:
         return memory._reinterpret(DTYPE, SHAPE, LAYOUT)
+
+
+@gluon.jit
+def zero_product(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
 
 
 @gluon.jit
@@ -153,6 +158,13 @@ def pick(x: gl.tensor, chosen: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 def fresh(x: gl.tensor) -> gl.tensor:
     """x, hidden from the compiler. It would compute what follows from x before a loop, and then spill it."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """x, which ptxas then knows to be the same in all lanes. It keeps what follows from x in uniform registers."""
+    ASM: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm_elementwise(ASM, "=r,r", [x], gl.int32, is_pure=True, pack=1)
 
 
 @gluon.jit

@@ -40,10 +40,12 @@ def loose_view(x: Tensor | None) -> View | None:
 
 @triton.jit
 def _offset(x: View, axis: tl.constexpr, position: tl.tensor) -> tl.tensor:
+    # One return: assigning a tuple turns its constants into values, and a loop cannot inline a branch that returns.
     if x.disguised[0]:
-        return position * ((x.strides[axis] >> 1) - 1)
+        offset = position * ((x.strides[axis] >> 1) - 1)
     else:
-        return position * x.strides[axis]
+        offset = position * x.strides[axis]
+    return offset
 
 
 @triton.jit

@@ -1,0 +1,222 @@
+"""Attention on Hopper: says which calls fit, chooses between the wide and narrow kernels, and launches them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from plait.core.backend import is_batch_invariant
+from plait.core.portable.descriptors import describable
+from plait.core.portable.launch import ceil_div, describe, run
+from plait.core.portable.ragged import count_requests, count_tiles
+from plait.core.portable.views import loose_view, view
+from plait.softmax.calls import AttentionCall
+from plait.softmax.hopper.forms import Form, Results
+from plait.softmax.hopper.jobs import RECORD
+from plait.softmax.hopper.merge import merge_kernel
+from plait.softmax.hopper.narrow import narrow_kernel
+from plait.softmax.hopper.plan import LEAST_PART, PART_COUNT, WRITTEN_TOGETHER, plan_kernel
+from plait.softmax.hopper.shares import SEGMENT_KEYS
+from plait.softmax.hopper.wide import wide_kernel
+from plait.softmax.options import FAR
+from plait.softmax.portable.spans import Lengths
+
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+LATENT_SIZES = (64, 512)
+_WIDE_ROWS, _NARROW_ROWS = 128, 32
+_TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
+_LEAST_BOX = 16  # rows
+_UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
+_MOST_SEGMENTS = 64
+_MERGERS = 8  # programs of the merge for each processor
+
+
+def _capacity(call: AttentionCall) -> int:
+    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
+
+
+def _group(call: AttentionCall) -> int:
+    return call.q.shape[2] // call.k.shape[2]
+
+
+def _is_fp8(call: AttentionCall) -> bool:
+    return call.k.element_size() == 1
+
+
+def why_not(call: AttentionCall) -> str | None:
+    sizes = call.q.shape[3], call.v.shape[3]
+    if call.q.dtype == torch.float32:
+        return "q is fp32, and the kernel takes bf16 and fp16"
+    if call.qv is not None and sizes != LATENT_SIZES:
+        return f"with qv the head sizes are {sizes}, and the kernel takes {LATENT_SIZES}"
+    if call.qv is None and sizes not in HEAD_SIZES:
+        return f"the head sizes are {sizes}, and the kernel takes {', '.join(map(str, HEAD_SIZES))}"
+    if call.scale <= 0 or min(call.left or 0, call.right or 0) < 0:
+        return "the kernel takes only a positive scale, and no negative side of a window"
+    for name in ("q", "qv", "k", "v", "out"):
+        if (x := getattr(call, name)) is not None and not (x.numel() and describable(x)):
+            return f"{name} is empty, or its rows are not contiguous and aligned to 16 elements"
+    if call.q.shape[1] * _group(call) > FAR:
+        return "the kernel counts a batch's rows in 32 bits"
+    if call.qv is not None and not _narrow_can_count(call):
+        return "with qv the kernel counts a batch's steps in 32 bits"
+    return None
+
+
+def _narrow_can_count(call: AttentionCall) -> bool:
+    tiles = count_tiles(call.cu_seqlens_q, call.q, _NARROW_ROWS // 2, _group(call)) * call.k.shape[2]
+    return tiles * (_capacity(call) // 64 + 3) < FAR
+
+
+def _form(call: AttentionCall, rows: int, keys: int, stages: int, query_slots: int) -> Form:
+    table = call.page_table
+    page_size = None if table is None else call.k.shape[1] if table.shape[1] > 1 else 0
+    sizes = _group(call), call.q.shape[3], call.v.shape[3]
+    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, stages, query_slots)
+
+
+def wide_form(call: AttentionCall) -> Form:
+    """128 keys a step, if their scores fit in registers beside the output. Spare memory holds the next queries."""
+    dim, value_dim = call.q.shape[3], call.v.shape[3]
+    keys, stages = 64 if value_dim > 128 or _is_fp8(call) else 128, 2
+    spare = _TILE_MEMORY - keys * (dim + value_dim) * (2 * stages + _is_fp8(call))
+    return _form(call, _WIDE_ROWS, keys, stages, min(spare // (_WIDE_ROWS * dim), 4))
+
+
+def narrow_form(call: AttentionCall, rows: int) -> Form:
+    dim, value_dim = call.q.shape[3], call.v.shape[3]
+    key_bytes, query_bytes = (dim + value_dim) * call.k.element_size(), 2 * rows * (dim + (call.qv is not None) * value_dim)
+    keys = 128 if key_bytes <= 256 else 64
+    stages = min((_TILE_MEMORY - 2 * query_bytes - 2 * rows * keys) // (keys * key_bytes), 4)
+    return _form(call, rows, keys, stages, 2)
+
+
+def _boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
+    """The copy engine takes the rows that a step and a page are sure to share, unless they are too few."""
+    rows, size = math.gcd(form.keys, form.page_size or 0), x.element_size()
+    if rows < _LEAST_BOX:
+        return None
+    width = 128 if size == 1 and x.shape[3] % 128 == 0 else 64
+    return TensorDescriptor.from_tensor(x, [1, rows, 1, width], gl.NVMMASharedLayout(width * size, 8 * size, 4))
+
+
+def _inputs(call: AttentionCall, form: Form) -> dict[str, Any]:
+    """The arguments that both kernels take."""
+    return {
+        "q": view(call.q),
+        "k": view(call.k),
+        "v": view(call.v),
+        "k_boxes": _boxes(call.k, form),
+        "v_boxes": _boxes(call.v, form),
+        "table": loose_view(call.page_table),
+        "sinks": view(call.sinks),
+        "k_scale": loose_view(call.k_scale),
+        "v_scale": loose_view(call.v_scale),
+        "scale": call.scale,
+        "softcap": call.softcap or None,
+        "page_count": call.k.shape[0],
+        "F": form,
+    }
+
+
+def _window(call: AttentionCall) -> dict[str, int]:
+    return {"left": FAR if call.left is None else call.left, "right": FAR if call.right is None else call.right}
+
+
+def _batch(call: AttentionCall) -> dict[str, Any]:
+    lengths = call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_q, call.seqused_k, call.first_key
+    return {
+        "lengths": Lengths(*map(view, lengths)),
+        "requests": count_requests(call.cu_seqlens_q, call.q),
+        "tokens": call.q.shape[1],
+        "kv_heads": call.k.shape[2],
+        "capacity": _capacity(call),
+        **_window(call),
+    }
+
+
+def _scratch(call: AttentionCall, form: Form, slots: int, records: int) -> tuple[Results, Tensor, Tensor]:
+    """(results, a job for each slot, `records` more), with the latter two in one allocation."""
+    slots = max(slots, 1)
+    parts = call.q.new_empty(slots, form.rows, form.value_dim, dtype=torch.float32)
+    results = Results(view(call.out), loose_view(call.lse), view(parts), view(parts.new_empty(slots, form.rows)))
+    jobs = call.q.new_empty(records + slots, RECORD.value, dtype=torch.int32)
+    return results, jobs[records:], jobs
+
+
+def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor, part_count: Tensor) -> None:
+    device = call.q.device
+    programs = _MERGERS * describe(device).processors
+    run(merge_kernel, (programs,), device, part_jobs, part_count, results, F=form, num_warps=4, num_stages=1)
+
+
+def _launch_wide(call: AttentionCall, least: int) -> None:
+    """The requests that use at least `least` queries."""
+    form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
+    processors, tiles = describe(device).processors, count_tiles(call.cu_seqlens_q, call.q, form.rows, form.group)
+    tiles *= call.k.shape[2]
+    most_parts = min(call.num_splits or processors, _capacity(call) // (LEAST_PART.value * form.keys))
+    even = requests == 1 or (call.seqused_k is None and call.cu_seqlens_k is None and call.cu_seqlens_q is None)
+    if is_batch_invariant() or (even and 2 * call.q.shape[:3].numel() > processors * form.rows):
+        most_parts = 1
+    slots = processors if most_parts > 1 else 0
+    blocks = min(tiles + slots, processors)
+    results, part_jobs, plan = _scratch(call, form, slots, 1 + tiles + slots)
+    grid = requests + 2, min(ceil_div(tiles + slots, requests * WRITTEN_TOGETHER.value), processors)
+    run(
+        plan_kernel, grid, device, plan, part_jobs,
+        **_batch(call), least=least, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
+    )  # fmt: skip
+    run(wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), results=results, plan=plan, num_warps=4)
+    if slots:
+        _merge(call, form, results, part_jobs, plan[0, PART_COUNT.value :])
+
+
+def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
+    """The requests that use at most `most` queries."""
+    form, device, capacity = narrow_form(call, rows), call.q.device, _capacity(call)
+    processors, kv_heads, segments = describe(device).processors, call.k.shape[2], 0
+    slots = 2 * processors
+    if is_batch_invariant() or call.num_splits or capacity <= _UNSPLIT_KEYS:
+        form = form._replace(segmented=True)
+        segments = min(call.num_splits or ceil_div(processors, kv_heads), _MOST_SEGMENTS)
+        parts = min(segments, ceil_div(capacity + (call.first_key is not None) * form.keys, SEGMENT_KEYS.value))
+        slots = count_requests(call.cu_seqlens_q, call.q) * kv_heads * parts if parts > 1 else 0
+    results, part_jobs, part_count = _scratch(call, form, slots, 1)
+    run(
+        narrow_kernel, (processors,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
+        part_jobs=part_jobs, part_count=part_count, least=0, most=most, segments=segments,
+        num_warps=4,
+    )  # fmt: skip
+    if slots:
+        _merge(call, form, results, part_jobs, part_count)
+
+
+def choose_kernels(call: AttentionCall) -> tuple[int, int]:
+    """(rows, most): the narrow kernel, with so many rows, takes the requests of at most `most` queries."""
+    batch, tokens = call.q.shape[:2]
+    group, requests = _group(call), count_requests(call.cu_seqlens_q, call.q)
+    each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, _NARROW_ROWS // group)
+    # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
+    alike = call.cu_seqlens_q is None or (each * requests == tokens and not is_batch_invariant())
+    rows = _NARROW_ROWS // 2 if alike and each * group <= _NARROW_ROWS // 2 else _NARROW_ROWS
+    if call.qv is not None:
+        return rows, FAR
+    if (_is_fp8(call) and call.v.shape[3] < 128) or not _narrow_can_count(call):
+        return rows, -1
+    if alike and each <= short:
+        return rows, FAR
+    # The wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch.
+    ragged = call.cu_seqlens_q is not None or call.seqused_q is not None
+    return rows, short if ragged and (is_batch_invariant() or _is_fp8(call)) else -1
+
+
+def launch(call: AttentionCall) -> None:
+    rows, most = choose_kernels(call)
+    if most >= 0:
+        _launch_narrow(call, rows, most)
+    if most < FAR:
+        _launch_wide(call, most + 1)

@@ -1,0 +1,50 @@
+"""What is compiled into an attention kernel, and the tensors that it is given."""
+
+from typing import NamedTuple
+
+from triton.experimental.gluon import language as gl
+
+from plait.core.portable.views import View
+
+NOTHING = gl.constexpr(None)  # a bare None cannot be passed to a partition
+
+
+class Form(NamedTuple):
+    group: int  # query heads for each KV head
+    dim: int
+    value_dim: int
+    latent: bool  # the values are keys too, of `qv`
+    fp8: bool
+    chunk: int
+    page_size: int | None  # None without a table, and 0 if it has one page for each request
+    rows: int  # of a job. A row is a (token, query head) pair, so a group shares every key that is loaded
+    keys: int  # of a step
+    stages: int  # steps that shared memory holds
+    query_slots: int
+    segmented: bool = False  # see `shares`
+
+
+class Keys(NamedTuple):
+    """Keys or values."""
+
+    cells: View
+    boxes: gl.tensor | None  # a descriptor of the same, if the copy engine can fetch whole steps
+    table: View | None
+    page_count: gl.tensor
+
+
+class Scoring(NamedTuple):
+    scale: gl.tensor
+    softcap: gl.tensor | None
+    left: gl.tensor
+    right: gl.tensor
+    sinks: View | None
+    k_scale: View | None
+    v_scale: View | None
+
+
+class Results(NamedTuple):
+    out: View
+    lse: View | None
+    parts: View  # fp32 [slots, rows, value_dim], written in their place by a job that has only some of the keys
+    part_lses: View

@@ -1,0 +1,95 @@
+"""An FP8 cache is multiplied in fp16, which one instruction makes of two e4m3 numbers.
+
+Queries follow: each row, times the cache's scale, is brought into fp16's range by a power of two.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from plait.core.hopper.primitives import reinterpret, swizzled, sync_warps
+from plait.core.portable.views import View, fetch
+from plait.softmax.hopper.forms import Scoring
+from plait.softmax.hopper.jobs import Job
+from plait.softmax.hopper.rings import Ring, rows_of_strip, strip_of
+
+_PASS = gl.constexpr(16)
+
+
+@gluon.jit
+def cache_scale(scales: View | None, job: Job) -> gl.tensor:
+    if scales is None:
+        return 1.0
+    else:
+        return fetch(scales, (job.request, job.head), job.used > 0)
+
+
+@gluon.jit
+def widen_tile(raw: Ring, ring: Ring, slot: gl.tensor) -> None:
+    """One warp turns the tile in `raw` into an entry of `ring`."""
+    STRIPS: gl.constexpr = raw.memory.shape[0]
+    WIDTH: gl.constexpr = raw.memory.shape[2]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [1, 1], [1, 0])
+    for piece in range(raw.memory.shape[1] // _PASS):
+        strips = ()
+        for strip in gl.static_range(STRIPS):
+            narrow = rows_of_strip(raw, 0, strip, piece, _PASS)
+            for half in gl.static_range(WIDTH // 64):
+                strips += (narrow.slice(64 * half, 64, dim=1).load(LAYOUT),)
+        for strip in gl.static_range(len(strips)):
+            rows_of_strip(ring, slot, strip, piece, _PASS).store(strips[strip].to(gl.float16))
+    fence_async_shared()
+    mbarrier.arrive(ring.ready.index(slot))
+
+
+@gluon.jit
+def as_halves(ring: Ring) -> Ring:
+    """The same ring of queries, to be read after `halve_queries`."""
+    SHAPE: gl.constexpr = ring.memory.shape
+    return Ring(reinterpret(ring.memory, gl.float16, SHAPE, swizzled(SHAPE[2])), ring.ready, ring.empty)
+
+
+@gluon.jit
+def as_pairs(ring: Ring) -> Ring:
+    """The same ring of FP8 tiles, with two columns to an element, so that ldmatrix can read it."""
+    SHAPE: gl.constexpr = [ring.memory.shape[0], ring.memory.shape[1], ring.memory.shape[2] // 2]
+    return Ring(reinterpret(ring.memory, gl.int16, SHAPE, swizzled(SHAPE[2])), ring.ready, ring.empty)
+
+
+@gluon.jit
+def halve_queries(
+    ring: Ring, slot: gl.tensor, scoring: Scoring, job: Job, EVEN_FIRST: gl.constexpr, F: gl.constexpr
+) -> gl.tensor:
+    """Rewrites a tile in place, and returns what each row's scores must be multiplied by.
+
+    EVEN_FIRST puts each strip's even columns before its odd ones, as `unpair` leaves the keys.
+    """
+    ROWS: gl.constexpr = ring.memory.shape[1]
+    STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
+    scales = (cache_scale(scoring.k_scale, job), cache_scale(scoring.v_scale, job))
+    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
+    for strip in gl.static_range(STRIPS):
+        x = strip_of(ring, slot, strip).load(LAYOUT).to(gl.float32) * scales[0 if strip < F.dim // 64 else 1]
+        largest = gl.maximum(largest, gl.max(gl.abs(x), 1))
+    exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)  # the largest becomes 2^14 to 2^15
+    shrink = ((254 - exponent) << 23).to(gl.float32, bitcast=True)[:, None]
+    halves = as_halves(ring)
+    for strip in gl.static_range(STRIPS):
+        x = strip_of(ring, slot, strip).load(LAYOUT).to(gl.float32) * scales[0 if strip < F.dim // 64 else 1]
+        x = (x * shrink).to(gl.float16)
+        if EVEN_FIRST:
+            x = x.reshape([ROWS, 32, 2]).permute([0, 2, 1]).reshape([ROWS, 64])
+        strip_of(halves, slot, strip).store(x)
+    fence_async_shared()
+    sync_warps()
+    return (exponent << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def unpair(pairs: gl.tensor) -> gl.tuple:
+    """(the first, the second) FP8 number of each element, in fp16."""
+    ASM: gl.constexpr = """{ .reg .b32 a; .reg .b16 x, y; prmt.b32 a, $2, 0, 0x3120; mov.b32 {x, y}, a;
+        cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"""
+    even, odd = gl.inline_asm_elementwise(ASM, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2)
+    return even, odd

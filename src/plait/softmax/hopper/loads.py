@@ -1,0 +1,204 @@
+"""The warps that fill the rings of queries, keys and values. Each works alone.
+
+A step of keys comes by the copy engine if the request sees all of it, and pages allow. Otherwise the warp copies it row
+by row, with zeros for the rows that the request does not see, which may hold NaN.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from plait.core.hopper.primitives import column_index, start_copy, start_pointer_copy
+from plait.core.portable.views import View, at, fetch
+from plait.softmax.hopper.forms import Keys
+from plait.softmax.hopper.fp8 import widen_tile
+from plait.softmax.hopper.jobs import Job, locate_rows
+from plait.softmax.hopper.rings import (
+    Ring,
+    Rings,
+    acquire,
+    await_job,
+    by_lane,
+    read_job,
+    release,
+    reserve,
+    rows_of_strip,
+    slot_of,
+)
+
+_LANES = gl.constexpr(32)
+_PASS = gl.constexpr(16)  # rows whose addresses a lane holds at a time
+_ABSENT = gl.constexpr(-1)  # the page of a key that is not read
+
+
+@gluon.constexpr_function
+def _copy_layout(width: int, dtype: gl.dtype) -> gl.BlockedLayout:
+    run = 128 // dtype.primitive_bitwidth
+    return gl.BlockedLayout([1, run], [32 * run // width, width // run], [1, 1], [1, 0])
+
+
+@gluon.jit
+def _copy_rows(
+    ring: Ring,
+    slot: gl.tensor,
+    group: gl.tensor,
+    starts: gl.tensor,
+    wanted: gl.tensor,
+    FIRST_STRIP: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    """Starts to copy a group of 32 rows, or a whole tile if it is smaller. Each lane knows where one row starts."""
+    WIDTH: gl.constexpr = ring.memory.shape[2]
+    LAYOUT: gl.constexpr = _copy_layout(WIDTH, ring.memory.dtype)
+    PASSES: gl.constexpr = min(_LANES, ring.memory.shape[1]) // _PASS
+    addresses = gl.where(wanted, starts.to(gl.int64), 0)
+    for turn in gl.static_range(PASSES):
+        shared = gl.gather(addresses, turn * _PASS + gl.arange(0, _PASS, gl.SliceLayout(1, LAYOUT)), 0)
+        rows = gl.multiple_of(shared.to(starts.dtype), 16)[:, None]
+        present = shared[:, None] != 0
+        for strip in gl.static_range(DIM // WIDTH):
+            piece = rows_of_strip(ring, slot, FIRST_STRIP + strip, group * PASSES + turn, _PASS)
+            start_pointer_copy(piece, rows + (strip * WIDTH + column_index(WIDTH, LAYOUT)), present)
+
+
+@gluon.jit
+def _finish_copies(ring: Ring, slot: gl.tensor) -> None:
+    async_copy.mbarrier_arrive(ring.ready.index(slot))  # holds the barrier until each lane's copies have landed
+    mbarrier.arrive(ring.ready.index(slot))
+
+
+@gluon.jit
+def load_queries(rings: Rings, q: View, qv: View | None, F: gl.constexpr) -> None:
+    ROWS: gl.constexpr = rings.q.memory.shape[1]
+    TILES: gl.constexpr = F.rows // ROWS
+    count = 0
+    while await_job(rings.jobs, count) > 0:
+        job = read_job(rings.jobs, count)
+        for tile in range(TILES):
+            slot = reserve(rings.q, count * TILES + tile)
+            for group in range((ROWS + _LANES - 1) // _LANES):
+                token, head = locate_rows(job, tile * ROWS + group * _LANES + gl.arange(0, _LANES, by_lane()), F)
+                index = (job.row, job.start + token, head)
+                _copy_rows(rings.q, slot, group, at(q, index), token < job.used, 0, F.dim)
+                if F.latent:
+                    _copy_rows(rings.q, slot, group, at(qv, index), token < job.used, F.dim // 64, F.value_dim)
+            _finish_copies(rings.q, slot)
+        release(rings.jobs, count)
+        count += 1
+
+
+@gluon.jit
+def _page_and_place(key: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """(column of the table, row of the page)"""
+    if F.page_size is None or F.page_size == 0:
+        return 0 * key, key
+    else:
+        unsigned = key.to(gl.uint32)
+        return (unsigned // F.page_size).to(gl.int32), (unsigned % F.page_size).to(gl.int32)
+
+
+@gluon.jit
+def _group_of_keys(job: Job, first: gl.tensor) -> gl.tuple:
+    keys = first + gl.arange(0, _LANES, by_lane())
+    return keys, (keys >= job.seen_first) & (keys < job.seen_end)
+
+
+@gluon.jit
+def _look_up(x: Keys, job: Job, first: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """The table's entry for each key of a step, in groups of 32."""
+    entries = ()
+    if x.table is not None:
+        for group in gl.static_range(F.keys // _LANES):
+            keys, seen = _group_of_keys(job, first + group * _LANES)
+            entries += (fetch(x.table, (job.key_row, _page_and_place(keys, F)[0]), seen),)
+    return entries
+
+
+@gluon.jit
+def _bound_pages(x: Keys, job: Job, first: gl.tensor, entries: gl.tuple) -> gl.tuple:
+    """(the pages of a step's keys, whether the table names one that the cache lacks)"""
+    pages, missing = (), gl.zeros([_LANES], gl.int32, by_lane())
+    for group in gl.static_range(len(entries)):
+        seen = _group_of_keys(job, first + group * _LANES)[1]
+        exists = (entries[group] >= 0) & (entries[group] < x.page_count)
+        pages += (gl.where(seen & exists, entries[group].to(gl.int32), _ABSENT),)
+        missing |= (seen & ~exists).to(gl.int32)
+    return pages, gl.max(missing, 0)
+
+
+@gluon.jit
+def _copy_boxes(ring: Ring, slot: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr) -> None:
+    BOX: gl.constexpr = x.boxes.block_shape[1]
+    WIDTH: gl.constexpr = ring.memory.shape[2]
+    STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
+    ready = ring.ready.index(slot)
+    mbarrier.expect(ready, STRIPS * F.keys * WIDTH * ring.memory.dtype.primitive_bitwidth // 8)
+    for box in gl.static_range(F.keys // BOX):
+        page = job.key_row
+        if x.table is not None:  # the copy engine gives zeros for an absent one
+            chosen = gl.arange(0, _LANES, by_lane()) == box * BOX % _LANES
+            page = gl.max(gl.where(chosen, pages[box * BOX // _LANES], _ABSENT), 0)
+        place = _page_and_place(first + box * BOX, F)[1]
+        for strip in gl.static_range(STRIPS):
+            piece = rows_of_strip(ring, slot, strip, box, BOX, True)
+            start_copy(x.boxes, [page, place, job.head, strip * WIDTH], ready, piece)
+
+
+@gluon.jit
+def _copy_step(ring: Ring, slot: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr) -> None:
+    DIM: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2]
+    for group in range(F.keys // _LANES):
+        keys, wanted = _group_of_keys(job, first + group * _LANES)
+        if x.table is None:
+            starts = at(x.cells, (job.key_row, keys, job.head))
+        else:
+            page = pages[0]
+            for later in gl.static_range(1, len(pages)):
+                page = gl.where(group == later, pages[later], page)
+            starts, wanted = at(x.cells, (page, _page_and_place(keys, F)[1], job.head)), page != _ABSENT
+        _copy_rows(ring, slot, group, starts, wanted, 0, DIM)
+    _finish_copies(ring, slot)
+
+
+@gluon.jit
+def load_keys(
+    rings: Rings,
+    x: Keys,
+    landing: Ring,
+    hungry: gl.shared_memory_descriptor | None,
+    VALUES: gl.constexpr,
+    F: gl.constexpr,
+) -> None:
+    """Steps go to `landing`, and on from there if the ring has a wider dtype. `hungry` hears when a job's last step is next."""
+    ring = rings.v if VALUES else rings.k
+    WIDENS: gl.constexpr = landing.memory.dtype != ring.memory.dtype
+    count, done = 0, 0
+    while await_job(rings.jobs, count) > 0:
+        job = read_job(rings.jobs, count)
+        entries, spoiled = _look_up(x, job, job.key, F), job.broken
+        for step in range(job.steps):
+            if hungry is not None:
+                mbarrier.arrive(hungry, pred=step == job.steps - 1)
+            first, pages = job.key + step * F.keys, ()
+            if x.table is not None:
+                pages, missing = _bound_pages(x, job, first, entries)
+                spoiled |= missing
+            if x.boxes is None:
+                entries = _look_up(x, job, first + F.keys, F)
+            if VALUES:
+                rings.spoiled.index(slot_of(rings.jobs, count)).store(gl.full([1], spoiled, gl.int32, by_lane()))
+            slot = 0 if WIDENS else reserve(ring, done)
+            if x.boxes is None:
+                _copy_step(landing, slot, x, job, first, pages, F)
+            elif (first >= job.seen_first) & (first + F.keys <= job.seen_end):
+                _copy_boxes(landing, slot, x, job, first, pages, F)
+            else:
+                _copy_step(landing, slot, x, job, first, pages, F)
+            if x.boxes is not None:  # not sooner, as the copy engine's fence would wait for it
+                entries = _look_up(x, job, first + F.keys, F)
+            if WIDENS:
+                acquire(landing, done)
+                widen_tile(landing, ring, reserve(ring, done))
+            done += 1
+        release(rings.jobs, count)
+        count += 1

@@ -1,0 +1,68 @@
+"""The parts of an online softmax that the wide and narrow kernels share. Scores are kept in base 2."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from plait.core.hopper.primitives import reciprocal
+from plait.core.portable.numerics import LN_2, LOG2_E
+from plait.core.portable.views import at, load
+from plait.softmax.hopper.forms import Results, Scoring
+from plait.softmax.hopper.fp8 import cache_scale
+from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
+from plait.softmax.portable.spans import visible
+
+NO_SCORE = gl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
+
+
+@gluon.jit
+def seen_by_rows(job: Job, rows: gl.tensor, scoring: Scoring, F: gl.constexpr) -> gl.tuple:
+    """(first, end) of the keys that each row sees."""
+    position = locate_rows(job, rows, F)[0] + job.shift
+    first, end = visible(position, job.key_count, scoring.left, scoring.right, F.chunk)
+    return job.key_start + first, job.key_start + end
+
+
+@gluon.jit
+def capped(products: gl.tensor, scale: gl.tensor, scoring: Scoring) -> gl.tensor:
+    """Products with any soft cap applied. Times `gain`, which is positive, they are scores."""
+    if scoring.softcap is None:
+        return products
+    else:
+        x = products * (scale / scoring.softcap)
+        return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def gain(scale: gl.tensor, scoring: Scoring) -> gl.tensor:
+    if scoring.softcap is None:
+        return scale * LOG2_E
+    else:
+        return gl.full_like(scale, scoring.softcap * LOG2_E)
+
+
+@gluon.jit
+def finish_rows(
+    job: Job,
+    rows: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    spoiled: gl.tensor,
+    scoring: Scoring,
+    results: Results,
+    F: gl.constexpr,
+) -> gl.tuple:
+    """Stores the rows' log-sum-exps, and returns (factor, fill): an output is its sum times `factor`, or else `fill`."""
+    token, head = locate_rows(job, rows, F)
+    factor = gl.full_like(total, cache_scale(scoring.v_scale, job))
+    if scoring.sinks is not None:
+        sink = gl.where(job.part == 0, load(scoring.sinks, (head,), None) * LOG2_E, -float("inf"))
+        new_top = gl.maximum(top, sink)
+        kept = gl.exp2(top - new_top)
+        factor, total, top = factor * kept, total * kept + gl.exp2(sink - new_top), new_top
+    answered = (token < job.used) & (total != 0)
+    lse = gl.where(spoiled, float("nan"), gl.where(answered, (top + gl.log2(total)) * LN_2, -float("inf")))
+    if job.slot != WHOLE:
+        gl.store(at(results.part_lses, (job.slot, rows)), lse)
+    elif results.lse is not None:
+        gl.store(at(results.lse, (job.row, job.start + token, head)), lse, token < job.length)
+    return gl.where(spoiled, float("nan"), gl.where(answered, factor * reciprocal(total), 0.0)), answered | spoiled

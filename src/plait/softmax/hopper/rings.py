@@ -1,0 +1,164 @@
+"""Rings in shared memory, through which a block's warps hand each other jobs and tiles.
+
+Each side counts the entries that it has handled. A tile is kept as strips of columns, 128 bytes wide if it can be.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from plait.core.hopper.primitives import allocate_barriers, reinterpret, set_barriers, swizzled, uniform, unswizzled
+from plait.softmax.hopper.jobs import FIELDS, RECORD, Job, as_job
+
+_JOB_SLOTS = gl.constexpr(4)
+_EACH = gl.constexpr(False)
+
+
+class Ring(NamedTuple):
+    memory: gl.shared_memory_descriptor
+    ready: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+class Rings(NamedTuple):
+    jobs: Ring
+    spoiled: gl.shared_memory_descriptor  # for each job, whether its result is NaN. Final once its last values are ready
+    q: Ring
+    k: Ring
+    v: Ring
+
+
+@gluon.constexpr_function
+def strip_width(dim: int, dtype: gl.dtype) -> int:
+    return 128 if dtype.primitive_bitwidth == 8 and dim % 128 == 0 else 64
+
+
+@gluon.jit
+def _ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    ring = Ring(memory, allocate_barriers(SLOTS), allocate_barriers(SLOTS))
+    set_barriers(ring.ready, 1)
+    set_barriers(ring.empty, (128 * READERS if READERS < 3 else 128 * (READERS - 3) + 96) if _EACH else READERS)
+    return ring
+
+
+@gluon.jit
+def tile_ring(
+    DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr, READERS: gl.constexpr
+) -> Ring:
+    WIDTH: gl.constexpr = strip_width(DIM, DTYPE)
+    LAYOUT: gl.constexpr = swizzled(WIDTH, DTYPE.primitive_bitwidth)
+    return _ring(gl.allocate_shared_memory(DTYPE, [SLOTS * DIM // WIDTH, ROWS, WIDTH], LAYOUT), SLOTS, READERS)
+
+
+@gluon.jit
+def job_ring(READERS: gl.constexpr) -> gl.tuple:
+    """(jobs, spoiled)"""
+    jobs = _ring(gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, RECORD], unswizzled(1)), _JOB_SLOTS, READERS)
+    return jobs, gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, 1], unswizzled(1))
+
+
+@gluon.jit
+def _position(ring: Ring, count: gl.tensor) -> gl.tuple:
+    SLOTS: gl.constexpr = ring.ready.shape[0]
+    count = gl.to_tensor(count).to(gl.uint32)
+    return (count % SLOTS).to(gl.int32), (count // SLOTS & 1).to(gl.int32)
+
+
+@gluon.jit
+def slot_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return _position(ring, count)[0]
+
+
+@gluon.jit
+def reserve(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Waits until an entry may be written, and returns its slot."""
+    slot, lap = _position(ring, count)
+    mbarrier.wait(ring.empty.index(slot), lap ^ 1)
+    return slot
+
+
+@gluon.jit
+def acquire(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Waits until an entry may be read, and returns its slot."""
+    slot, lap = _position(ring, count)
+    mbarrier.wait(ring.ready.index(slot), lap)
+    return slot
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor) -> None:
+    if _EACH:
+        async_copy.mbarrier_arrive(ring.empty.index(slot_of(ring, count)), increment_count=False)
+    else:
+        mbarrier.arrive(ring.empty.index(slot_of(ring, count)))
+
+
+@gluon.jit
+def strip_of(ring: Ring, slot: gl.tensor, STRIP: gl.constexpr) -> gl.shared_memory_descriptor:
+    STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
+    return ring.memory.index(slot * STRIPS + STRIP)
+
+
+@gluon.jit
+def rows_of_strip(
+    ring: Ring, slot: gl.tensor, STRIP: gl.constexpr, piece: gl.tensor, ROWS: gl.constexpr, BOX: gl.constexpr = False
+) -> gl.shared_memory_descriptor:
+    """One of the pieces of ROWS rows that a strip falls into. With BOX it has the four axes of a cache."""
+    STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
+    PIECES: gl.constexpr = ring.memory.shape[1] // ROWS
+    COUNT: gl.constexpr = ring.memory.shape[0] * PIECES
+    WIDTH: gl.constexpr = ring.memory.shape[2]
+    DTYPE: gl.constexpr = ring.memory.dtype
+    LAYOUT: gl.constexpr = swizzled(WIDTH, DTYPE.primitive_bitwidth, 4 if BOX else 2)
+    if BOX:
+        pieces = reinterpret(ring.memory, DTYPE, [COUNT, 1, ROWS, 1, WIDTH], LAYOUT)
+    else:
+        pieces = reinterpret(ring.memory, DTYPE, [COUNT, ROWS, WIDTH], LAYOUT)
+    return pieces.index((slot * STRIPS + STRIP) * PIECES + piece)
+
+
+@gluon.constexpr_function
+def by_lane(warps: int = 1) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def record_of(job: Job) -> gl.tensor:
+    fields = gl.arange(0, RECORD, by_lane())
+    record = gl.zeros_like(fields)
+    for field in gl.static_range(FIELDS):
+        record = gl.where(fields == field, job[field], record)
+    return record
+
+
+@gluon.jit
+def post_job(jobs: Ring, count: gl.tensor, record: gl.tensor) -> None:
+    slot = reserve(jobs, count)
+    jobs.memory.index(slot).store(record)
+    mbarrier.arrive(jobs.ready.index(slot))
+
+
+@gluon.jit
+def read_job(jobs: Ring, count: gl.tensor) -> Job:
+    """Loads only the fields that are used. To read a job again later takes fewer registers than to keep it."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])
+    record, fields = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT), gl.arange(0, RECORD, LAYOUT)
+    values = ()
+    for field in gl.static_range(FIELDS):
+        value = gl.sum(gl.where(fields == field, record, 0), 0)
+        values += (uniform(value) if field < 4 else value,)
+    return as_job(values)
+
+
+@gluon.jit
+def await_job(jobs: Ring, count: gl.tensor) -> gl.tensor:
+    """Returns the job's steps, which are 0 if there are no more jobs."""
+    acquire(jobs, count)
+    return read_job(jobs, count).steps
+
+
+@gluon.jit
+def is_spoiled(rings: Rings, count: gl.tensor) -> gl.tensor:
+    return gl.sum(rings.spoiled.index(slot_of(rings.jobs, count)).load(by_lane(gl.num_warps())), 0) != 0

@@ -1,0 +1,158 @@
+"""How the narrow kernel's blocks share out a batch. Each works out its own share, which spares a launch.
+
+All tiles are laid end to end, each as long as its steps and one more, and every block takes an equal stretch. A tile
+that crosses the end of a stretch is split there. With `segments`, a tile is instead cut at places that depend on its
+request alone, and a block takes the segments that start in its stretch.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from plait.core.hopper.primitives import running_sum
+from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
+from plait.softmax.hopper.rings import Ring, by_lane, post_job, record_of
+
+SEGMENT_KEYS = gl.constexpr(512)  # at least, so that a partial result is a few percent of the bytes that it sums
+_LEAST_STRETCH = gl.constexpr(2)
+_SCAN = gl.constexpr(128)
+
+
+class Stretch(NamedTuple):
+    first: gl.tensor
+    size: gl.tensor
+    end: gl.tensor
+    # The request in which it starts.
+    number: gl.tensor
+    start: gl.tensor
+    position: gl.tensor
+    slot: gl.tensor
+
+
+@gluon.jit
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.maximum(a, b)
+
+
+@gluon.jit
+def _live_tiles(batch: Batch, request: Request, F: gl.constexpr) -> gl.tensor:
+    """Of all heads. The tiles after them are padding, and count as one step."""
+    return gl.minimum(gl.cdiv(request.used * F.group, F.rows), request.tiles) * batch.kv_heads
+
+
+@gluon.jit
+def _extent(batch: Batch, request: Request, F: gl.constexpr) -> gl.tensor:
+    return _live_tiles(batch, request, F) * request.steps + request.tiles * batch.kv_heads
+
+
+@gluon.jit
+def _segment_steps(request: Request, segments: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Only a request of a single tile is cut, which bounds the partial results."""
+    steps = gl.maximum(gl.cdiv(request.steps, segments), SEGMENT_KEYS // F.keys)
+    return gl.where(request.used * F.group <= F.rows, steps, request.steps)
+
+
+@gluon.jit
+def _slots(batch: Batch, request: Request, segments: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    if not F.segmented:
+        return 0 * request.steps
+    else:
+        parts = gl.cdiv(request.steps, _segment_steps(request, segments, F))
+        return gl.where(parts > 1, parts * _live_tiles(batch, request, F), 0)
+
+
+@gluon.jit
+def _read_requests(batch: Batch, first: gl.tensor, earliest: gl.tensor, F: gl.constexpr) -> Request:
+    numbers = first + gl.arange(0, _SCAN, by_lane(gl.num_warps()))
+    starts = boundary(batch, numbers)
+    if batch.lengths.cu_seqlens_q is not None:
+        starts = gl.associative_scan(gl.maximum(starts, earliest), 0, _larger)
+    return read_request(batch, numbers, starts, F)
+
+
+@gluon.jit
+def _sums(a: gl.tensor, b: gl.tensor, c: gl.tensor, x: gl.tensor, y: gl.tensor, z: gl.tensor) -> gl.tuple:
+    return a + x, b + y, gl.maximum(c, z)
+
+
+@gluon.jit
+def _latest(
+    a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor, w: gl.tensor, x: gl.tensor, y: gl.tensor, z: gl.tensor
+) -> gl.tuple:
+    return gl.maximum(a, w), gl.maximum(b, x), gl.maximum(c, y), gl.maximum(d, z)
+
+
+@gluon.jit
+def find_stretch(batch: Batch, segments: gl.tensor, part_count: gl.tensor, F: gl.constexpr) -> Stretch:
+    total, all_slots, earliest = 0, 0, 0
+    for first in range(-1, batch.requests + 1, _SCAN):
+        some = _read_requests(batch, first, earliest, F)
+        measures = (_extent(batch, some, F), _slots(batch, some, segments, F), some.start)
+        extent, slots, earliest = gl.reduce(measures, 0, _sums)
+        total, all_slots = total + extent, all_slots + slots
+    gl.store(part_count, 2 * gl.num_programs(0) if not F.segmented else all_slots, gl.program_id(0) == 0)
+    size = gl.maximum(gl.cdiv(total, gl.num_programs(0)), _LEAST_STRETCH)
+    own_first = gl.program_id(0) * size
+
+    # Each round ends on the last request that starts no later than the stretch. The next round begins with it.
+    number, start, position, slot, first = -1, 0, 0, 0, -1 - _SCAN
+    while (number >= first + _SCAN - 1) & (number <= batch.requests):
+        first = number
+        some = _read_requests(batch, first, start, F)
+        extents, slots = _extent(batch, some, F), _slots(batch, some, segments, F)
+        positions = position + running_sum(extents, 0) - extents
+        if F.segmented:
+            slots = slot + running_sum(slots, 0) - slots
+        reached = positions <= own_first
+        candidates = (
+            gl.where(reached, some.number, -1),
+            gl.where(reached, some.start, 0),
+            gl.where(reached, positions, 0),
+            gl.where(reached, slots, 0),
+        )
+        number, start, position, slot = gl.reduce(candidates, 0, _latest)
+    return Stretch(own_first, size, gl.minimum(own_first + size, total), number, start, position, slot)
+
+
+@gluon.jit
+def deal_jobs(
+    jobs: Ring, batch: Batch, stretch: Stretch, segments: gl.tensor, part_jobs: gl.tensor, F: gl.constexpr
+) -> None:
+    """Posts the jobs of a stretch, and lists for the merge those that are parts."""
+    fields, block = gl.arange(0, RECORD, by_lane()), gl.program_id(0)
+    if not F.segmented:  # a block has at most one part that began before it, and one that goes on after it
+        gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
+    number, start, position, first_slot = stretch.number, stretch.start, stretch.position, stretch.slot
+    here, count = stretch.first, 0
+    while here < stretch.end:
+        request = read_request(batch, number, start, F)
+        live, extent = _live_tiles(batch, request, F), _extent(batch, request, F)
+        while here < gl.minimum(position + extent, stretch.end):
+            index, steps = (here - position) // (request.steps + 1), request.steps
+            tile_first = position + index * (steps + 1)
+            after_tile = tile_first + steps + 1
+            if index >= live:
+                index, steps, tile_first, after_tile = here - position - live * steps, 1, here, here + 1
+            first_step = here - tile_first
+            if not F.segmented:
+                first_block = tile_first // stretch.size
+                part, parts = block - first_block, (tile_first + steps - 1) // stretch.size - first_block + 1
+                end_step, slot = gl.minimum(stretch.end - tile_first, steps), first_block + block
+                entry, here = 2 * block + (part == 0).to(gl.int32), after_tile
+            else:
+                size = _segment_steps(request, segments, F)
+                part, parts = gl.cdiv(first_step, size), gl.cdiv(steps, size)
+                first_step, end_step, slot = part * size, part * size + size, first_slot + index * parts + part
+                entry, here = slot, gl.minimum(tile_first + end_step, after_tile)
+            if (first_step < steps) & (tile_first + first_step < stretch.end):
+                tile, head = index // batch.kv_heads, index % batch.kv_heads
+                record = record_of(make_job(batch, request, tile, head, first_step, end_step, slot, part, parts, F))
+                post_job(jobs, count, record)
+                gl.store(part_jobs + entry.to(gl.int64) * RECORD + fields, record, parts > 1)
+                count += 1
+        position, first_slot = position + extent, first_slot + _slots(batch, request, segments, F)
+        if batch.lengths.cu_seqlens_q is not None:
+            start += request.length
+        number += 1
+    post_job(jobs, count, gl.zeros_like(fields))

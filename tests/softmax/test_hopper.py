@@ -1,0 +1,126 @@
+"""The Hopper kernels, forced, on batches large enough to fill the GPU. A test's batches share its compiled kernels."""
+
+import random
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import plait
+from plait import reference
+from plait.softmax.options import FAR
+from tests.softmax import cases
+from tests.softmax.cases import assert_matches, every_option, in_fp8, run
+from tests.support import ON_HOPPER, assert_close, ints, randn
+
+pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+
+
+@pytest.fixture(autouse=True)
+def forced():
+    with plait.use_backend("hopper"):
+        yield
+
+
+@pytest.fixture(params=["wide", "narrow"])
+def either_kernel(request, monkeypatch):
+    """Each must be right on any batch, since the host chooses without seeing the lengths."""
+    choice = (32, FAR) if request.param == "narrow" else (32, -1)
+    monkeypatch.setattr("plait.softmax.hopper.attention.choose_kernels", lambda call: choice)
+
+
+def check(case, **native_only):
+    """Row by row too, since a few wrong rows would vanish in the norm of a large batch."""
+    result, expected = run(case, **native_only), run(case, reference)
+    assert_matches(result, expected)
+    assert ((result[0] - expected[0]).norm(dim=-1) <= 2e-2 * expected[0].norm(dim=-1)).all()
+
+
+def batches():
+    """(queries, keys): mixed, with empty requests; few queries on many keys, which are split; more jobs than blocks."""
+    dice = random.Random(0)
+    many = [dice.choice([0, 1, 1, 4, 37, 130]) for _ in range(140)]
+    yield [300, 1, 0, 5, 129, 7], [300, 700, 9, 0, 1000, 3]
+    yield [40, 1], [9000, 130]
+    yield many, [queries + dice.randrange(200) for queries in many]
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), SIZES)
+def test_packed(either_kernel, dim, value_dim):
+    for lengths in batches():
+        case = cases.packed(*lengths, 6, 2, dim, value_dim)
+        check(case | {"causal": True})
+    check(cases.packed([700, 3], [400, 2000], 6, 2, dim, value_dim) | {"window": (150, 70)})
+
+
+@pytest.mark.parametrize(("page_size", "dim"), [(1, 256), (16, 256), (64, 128), (528, 128), (784, 256), (24, 64)])
+def test_paged_with_every_option(either_kernel, page_size, dim):
+    for lengths in batches():
+        case = cases.paged(*lengths, 6, dim, kv_heads=1, page_size=page_size) | every_option(6, left=5000)
+        check(case | {"first_key": case["cache_seqlens"] // 7})
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "page_size"), [(128, 128, 1), (192, 128, 64), (256, 256, 16)])
+def test_an_fp8_cache(either_kernel, dim, value_dim, page_size):
+    for lengths in batches():
+        case = cases.paged(*lengths, 4, dim, value_dim=value_dim, page_size=page_size)
+        check(in_fp8(case, (len(lengths[0]), 2)) | {"causal": True})
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_fp8_with_queries_beyond_the_range_of_fp16(either_kernel, size):
+    case = in_fp8(cases.paged([40, 1], [300, 130], 4, 256), (2, 2))
+    check(case | {"q": case["q"] * size, "scale": 0.06 / size, "causal": True})
+
+
+@pytest.mark.parametrize(("heads", "fp8"), [(12, False), (32, False), (12, True)])
+def test_latent(heads, fp8):
+    for lengths in (([1] * 3, [5000, 0, 70]), ([1] * 150, range(1, 600, 4)), ([4, 9, 1], [900, 9, 300])):
+        case = cases.latent(*lengths, heads) | {"causal": True}
+        check(in_fp8(case, (1,)) if fp8 else case)
+
+
+@pytest.mark.parametrize("num_splits", [None, 1, 5])
+def test_decode_of_uneven_lengths(num_splits):
+    for lengths in ([30_000], [20_000] + [300] * 20, list(range(300)), [64] * 66 + [65] * 66):
+        check(cases.decode(lengths, 8, 128), num_splits=num_splits)
+
+
+def test_padded_queries(either_kernel):
+    case = cases.dense(4, 200, 2500) | {"seqused_q": ints([1, 200, 0, 77]), "seqused_k": ints([2500, 600, 9, 80])}
+    check(case | {"causal": True})
+    check(case | {"causal": True}, num_splits=3)
+
+
+def test_scores_that_keep_rising(either_kernel):
+    """Some rows of a warp must be rescaled at every step, some now and then, and some never."""
+    case = cases.dense(1, 256, 2048)
+    case["k"][..., 0] = torch.linspace(0, 16, 2048)[:, None]
+    case["q"][..., 0] = randn(256, cases.HEADS) * 30
+    check(case)
+
+
+def test_a_bad_page_spoils_its_request_in_a_whole_step(either_kernel, monkeypatch):
+    monkeypatch.delenv("PLAIT_CHECK", raising=False)
+    case = cases.paged([40, 40], [3000, 3000])
+    expected = run(case, reference)[0]
+    case["page_table"][1, 100] = 2**31 - 1
+    out = run(case)[0]
+    assert out[40:].isnan().all()
+    assert_close(out[:40], expected[:40])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("dim", "value_dim"), SIZES[1:])
+def test_error_is_near_cudnns(dim, value_dim, dtype):
+    for queries, sharpness in ((1024, 1), (1024, 3), (1024, 10), (1, 1), (1, 10)):
+        q, k = randn(2, queries, 8, dim, dtype=dtype) * sharpness, randn(2, 1024, 2, dim, dtype=dtype)
+        v, causal = randn(2, 1024, 2, value_dim, dtype=dtype), queries > 1
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            theirs = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True)
+        expected = reference.attention(q, k, v, causal=causal)
+        ours = plait.attention(q, k, v, causal=causal)
+        assert (ours - expected).norm() <= 1.5 * (theirs.transpose(1, 2) - expected).norm()
