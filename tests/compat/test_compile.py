@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from plait import reference
-from plait.compat import fla, flash_attn4, sglang
+from plait.compat import fla, flash_attn2, flash_attn3, flash_attn4, sglang
 from tests.compat.cases import TOLERANCE, inputs
+from tests.compat.flash_cases import E4M3, check_kvcache, descales, rotary_step
 from tests.delta.cases import pool
 from tests.softmax.cases import cache, dense, packed
 from tests.support import assert_close, boundaries, ints, randn
@@ -57,6 +58,30 @@ def test_flash_attention():
     expected = reference.attention(**case, causal=True)
     assert_close(compiled(flash_attn4.flash_attn_func)(**case, causal=True)[0], expected)
     assert_close(compiled(sglang.flash_attn_with_kvcache)(**case, **cache([0, 0], room=2), causal=True), expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flash_attention_with_rotary_and_fp8(dynamic):
+    case = rotary_step() | {"cache_batch_idx": ints([1, 0]), "cache_seqlens": ints([4, 15])} | descales("qkv")
+    case |= {name: case[name].to(E4M3) for name in ("q", "k_cache", "v_cache")}
+    torch.compiler.reset()
+    kvcache = torch.compile(flash_attn3.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    check_kvcache(kvcache, case | {"causal": True})
+
+
+def test_flash_attention_on_stacked_and_latent_inputs():
+    q, k, v = dense(2, 2, 3).values()
+    out, _, _ = compiled(flash_attn2.flash_attn_kvpacked_func)(q, torch.stack([k, v], 2), return_attn_probs=True)
+    assert_close(out, reference.attention(q, k, v))
+    assert_close(compiled(flash_attn4.flash_attn_varlen_func)(None, None, v, q)[0], reference.attention(q, v, v))
+
+
+def test_merges():
+    outs, lses = randn(2, 5, 4, 64), randn(2, 5, 4, dtype=torch.float32)
+    expected, _ = reference.merge_attention(outs, lses.mT)
+    out, _ = compiled(flash_attn4.flash_attn_combine)(outs, lses, cu_seqlens=boundaries([2, 3]))
+    assert_close(out, expected)
+    assert_close(compiled(sglang.merge_state_triton)(outs[0], lses[0], outs[1], lses[1])[0], expected)
 
 
 def test_packed_attention():

@@ -1,4 +1,4 @@
-"""SGLang's two FlashAttention functions, and FlashAttention 4's."""
+"""SGLang's two FlashAttention functions, and the rank and window rules that FlashAttention 4 shares with them."""
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ from plait import reference
 from plait.compat.flash_attn4 import flash_attn_func
 from plait.compat.sglang import flash_attn_varlen_func, flash_attn_with_kvcache
 from plait.core.op import record_choices
-from tests.compat.cases import TOLERANCE, changed, phrase_id, raises
+from tests.compat.cases import changed, phrase_id, raises
+from tests.compat.flash_cases import assert_both_close
 from tests.softmax.cases import DIM, HEADS, KV_HEADS, cache, dense, every_option, packed, paged
 from tests.support import assert_close, boundaries, ints, randn
 
@@ -16,12 +17,6 @@ def options_in_both_spellings(sinks="sinks"):
     native = every_option(left=9)
     theirs = {"causal": True, "window_size": (9, 0), "softmax_scale": native["scale"], "softcap": native["softcap"]}
     return theirs | {sinks: native["sinks"]}, native
-
-
-def assert_both_close(actual, expected):
-    assert_close(actual[0], expected[0])
-    assert_close(actual[1], expected[1], TOLERANCE)
-    assert actual[1].dtype == torch.float32
 
 
 def grouped(x):
@@ -221,7 +216,8 @@ CROSSED_OUT = randn(1, 4, 2, KV_HEADS, DIM).transpose(2, 3)
         (KVCACHE, NotImplementedError, "k is not supported", {"ver": 4}),
         (KVCACHE, NotImplementedError, "cache_leftpad", NO_APPEND | {"ver": 4, "cache_leftpad": ints([0, 0])}),
         (KVCACHE, NotImplementedError, "only ver=3", NO_APPEND | {"ver": 4, "cache_batch_idx": ints([0, 1])}),
-        (KVCACHE, NotImplementedError, "page_table[cache_batch_idx]", {"cache_batch_idx": ints([0, 1])}),
+        (KVCACHE, NotImplementedError, "rotary_cos", NO_APPEND | {"ver": 4, "rotary_cos": randn(16, 8)}),
+        (KVCACHE, NotImplementedError, "rotary_seqlens", NO_APPEND | {"ver": 4, "rotary_seqlens": ints([0, 1])}),
         (KVCACHE, ValueError, "appending needs k, v and cache_seqlens", {"v": None}),
         (KVCACHE, ValueError, "appending needs k, v and cache_seqlens", {"cache_seqlens": None}),
         (KVCACHE, ValueError, "4 rows, but there are 2 requests", {"page_table": None}),
@@ -230,11 +226,13 @@ CROSSED_OUT = randn(1, 4, 2, KV_HEADS, DIM).transpose(2, 3)
         (KVCACHE, ValueError, "sinks has shape", {"sinks": randn(3)}),
         (KVCACHE, ValueError, "softcap", {"softcap": -1.0}),
         (KVCACHE, ValueError, "out has shape", {"out": randn(2, 2, HEADS, 8)}),
+        (KVCACHE, ValueError, "out is written, but is an expanded", {"out": randn(DIM).expand(2, 2, HEADS, DIM)}),
+        (KVCACHE, ValueError, "out is written, but overlaps q", dict.fromkeys(["q", "out"], randn(2, 2, HEADS, DIM))),
         (KVCACHE, ValueError, "cache_leftpad has shape", {"cache_leftpad": ints([0])}),
         (FA4, AssertionError, "k has dtype float16", {"k": torch.Tensor.half}),
         (FA4, AssertionError, "3 heads", {"q": randn(2, 3, 3, DIM)}),
         (FA4, AssertionError, "sinks is learnable_sink here", {"learnable_sink": randn(3)}),
-        *[(f, NotImplementedError, "FP8", {"q": lambda q: q.to(torch.float8_e4m3fn)}) for f in (VARLEN, KVCACHE, FA4)],
+        *[(f, NotImplementedError, "FP8", {"q": lambda q: q.to(torch.float8_e5m2)}) for f in (VARLEN, KVCACHE, FA4)],
     ],
     ids=phrase_id,
 )
@@ -242,15 +240,16 @@ def test_checks(function, kind, phrase, changes):
     raises(kind, phrase, function, changed(valid_arguments(function), changes))
 
 
-SGLANG_LACKS = "qv only_qv q_descale k_descale v_descale score_mod mask_mod aux_tensors sfq sfk sfv rel_bias"
+SGLANG_LACKS = "only_qv q_descale k_descale v_descale score_mod mask_mod aux_tensors sfq sfk sfv rel_bias"
 LACKS = {
     VARLEN: SGLANG_LACKS,
-    KVCACHE: f"{SGLANG_LACKS} rotary_cos rotary_sin rotary_seqlens",
-    FA4: "qv gather_kv_indices score_mod mask_mod aux_tensors aux_scalars block_sparse_tensors",
+    KVCACHE: SGLANG_LACKS,
+    FA4: "gather_kv_indices score_mod mask_mod aux_tensors aux_scalars block_sparse_tensors",
 }
 
 
 @pytest.mark.parametrize(("function", "name"), [(f, name) for f, names in LACKS.items() for name in names.split()])
 def test_missing_options_are_refused_by_name(function, name):
+    """Descales are among them here, since the inputs are not FP8."""
     value = True if name == "only_qv" else randn(2)
     raises(NotImplementedError, f": {name} is not supported", function, valid_arguments(function) | {name: value})

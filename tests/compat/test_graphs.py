@@ -5,13 +5,14 @@ from functools import partial
 import pytest
 import torch
 
-from plait.compat import fla, sglang
+from plait.compat import fla, flash_attn2, flash_attn3, flash_attn4, sglang
 from tests.compat.cases import inputs
+from tests.compat.flash_cases import E4M3, descales, rotary_step
 from tests.compat.test_sglang_decode import step as decode_step
 from tests.composition import check_graph_follows, on_gpu_kernels
 from tests.delta.cases import pool
-from tests.softmax.cases import dense, packed
-from tests.support import boundaries, ints
+from tests.softmax.cases import dense, packed, paged
+from tests.support import boundaries, ints, randn
 
 NORMALIZED = {"use_qk_l2norm_in_kernel": True}
 
@@ -51,7 +52,32 @@ def kvcache_case(lengths, slots):
     return partial(sglang.flash_attn_with_kvcache, causal=True), dense(2, 1, 1) | cache
 
 
+def rotary_case(lengths, slots):
+    tensors = rotary_step([15, 15]) | {"cache_seqlens": ints(lengths) % 16, "cache_batch_idx": ints(slots)}
+    return partial(flash_attn3.flash_attn_with_kvcache, causal=True), tensors
+
+
+def fp8_case(lengths, slots):
+    tensors = packed(lengths, lengths) | descales("qkv")
+    tensors |= {name: tensors[name].to(E4M3) for name in "qkv"}
+    return partial(flash_attn3.flash_attn_varlen_func, max_seqlen_q=128, max_seqlen_k=128, causal=True), tensors
+
+
+def block_table_case(lengths, slots):
+    q, cu_seqlens_q, k, v, table, _ = paged([1, 1], [127, 127]).values()
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": boundaries(lengths)}
+    return partial(flash_attn2.flash_attn_varlen_func, max_seqlen_q=1, max_seqlen_k=128), tensors | {
+        "block_table": table
+    }
+
+
+def combine_case(lengths, slots):
+    parts = {"out_partial": randn(2, 128, 4, 64), "lse_partial": randn(2, 128, 4, dtype=torch.float32)}
+    return flash_attn4.flash_attn_combine, parts | {"cu_seqlens": boundaries(lengths), "seqused": ints(slots)}
+
+
 CASES = [fla_case, prefill_case, replay_case, varlen_case, kvcache_case]
+CASES += [rotary_case, fp8_case, block_table_case, combine_case]
 
 
 @pytest.mark.gpu

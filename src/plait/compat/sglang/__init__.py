@@ -10,6 +10,7 @@ from plait.compat.sglang._decode import (
 )
 from plait.compat.sglang._flash_attention import flash_attn_varlen_func, flash_attn_with_kvcache
 from plait.compat.sglang._fused_decode import kda_fused_decode, kda_fused_decode_covered
+from plait.compat.sglang._merge import merge_state_triton
 from plait.compat.sglang._norm import rms_norm_gated
 from plait.compat.sglang._recurrent import fused_sigmoid_gating_delta_rule_update
 from plait.compat.sglang._residual import attn_res_fused_tma
@@ -40,5 +41,6 @@ __all__ = [
     "helion_fused_recurrent_kda_replayssm_decode",
     "kda_fused_decode",
     "kda_fused_decode_covered",
+    "merge_state_triton",
     "rms_norm_gated",
 ]

@@ -1,29 +1,20 @@
-"""What the FlashAttention drop-ins have in common: the rank rules, and the spelling of options."""
+"""The rank rules: rank 5 is the usual layout with its head axis split for GQA."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from plait.compat._errors import fail_as
-from plait.core.checks import Dims, fail
-
-ALIASES = {"scale": "softmax_scale", "window": "window_size", "chunk": "attention_chunk"}
-
-_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
-
-NO_FP8 = "dequantise q, k and v to bf16 or fp16"
-NO_QV = "concatenate qv to q and v to k, and pass softmax_scale"
-NO_MODS = "only causal, window_size, softcap and sinks change the scores"
+from plait.core.checks import Dims
 
 
 class Activations(NamedTuple):
-    """q, k, v and the caller's `out` in their usual ranks. `grouped` is the shape of a rank-5 q, less its last axis."""
+    """The tensors of a call in their usual ranks. `grouped` is the shape of a rank-5 q, less its last axis."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+    qv: Tensor | None
     out: Tensor | None
     grouped: tuple[int, ...] | None
 
@@ -36,18 +27,17 @@ def usual_ranks(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor | None = None,
+    qv: Tensor | None,
+    out: Tensor | None,
     *,
-    packed_q: bool = False,
-    packed_k: bool = False,
-    cached: bool = False,
+    packed_q: bool,
+    packed_k: bool,
+    cached: bool,
 ) -> Activations:
     """Applies the rank rules. Rank 5 is [batch, tokens, kv_heads, group, dim]: the head axis split for GQA."""
     dims = Dims(function)
     for name, x, packed in (("q", q, packed_q), ("k", k, packed_k), ("v", v, packed_k)):
         rank = dims.rank(name, x)
-        if x.dtype in _FP8:
-            fail_as(NotImplementedError, function, f"FP8 is not supported, and {name} is {x.dtype}", NO_FP8)
         if cached and name != "q":
             if rank != 4:
                 problem = f"a cache expects {name} rank 4, got rank {rank}"
@@ -57,13 +47,15 @@ def usual_ranks(
         elif rank != 4 - packed:
             _fail_rank(function, name, x, packed)
     if q.dim() < 5 and k.dim() < 5 and v.dim() < 5:
-        return Activations(q, k, v, out, None)
+        return Activations(q, k, v, qv, out, None)
     k, v = (_ungroup(x, packed_k) if x.dim() == 5 else x for x in (k, v))
     if q.dim() < 5:
-        return Activations(q, k, v, out, None)
+        return Activations(q, k, v, qv, out, None)
     if q.shape[2] != k.shape[-2]:
         problem = f"q of shape {list(q.shape)} has {q.shape[2]} KV heads on axis 2, but k has {k.shape[-2]}"
         fail_as(RuntimeError, function, problem, "rank 5 is [batch, tokens, kv_heads, group, dim]")
+    if qv is not None and dims.rank("qv", qv) == 5 and qv.shape[:4] == q.shape[:4]:
+        qv = _ungroup(qv, packed_q)
     if out is not None and dims.rank("out", out) == 5:
         # Otherwise merging its head axes would copy it, and the result would be lost.
         mergeable = 1 in out.shape[2:4] or out.stride(2) == out.shape[3] * out.stride(3)
@@ -71,7 +63,7 @@ def usual_ranks(
             problem = f"out has shape {list(out.shape)} and strides {out.stride()}, but must be dense in q's order"
             fail_as(RuntimeError, function, problem, f"allocate it as {[*q.shape[:4], v.shape[-1]]}")
         out = _ungroup(out, packed_q)
-    return Activations(_ungroup(q, packed_q), k, v, out, tuple(q.shape[:4]))
+    return Activations(_ungroup(q, packed_q), k, v, qv, out, tuple(q.shape[:4]))
 
 
 def _ungroup(x: Tensor, packed: bool) -> Tensor:
@@ -98,15 +90,3 @@ def _fail_rank(function: str, name: str, x: Tensor, packed: bool) -> None:
         if rank == 3:
             fix = f"pass {name}[None] for one sequence, or {boundaries} to a varlen function for several"
     fail_as(RuntimeError, function, f"hd{x.shape[-1] if rank else 0} forward {expected}, got rank {rank}", fix)
-
-
-def window_sides(function: str, window_size: Sequence[int | None]) -> tuple[int | None, int | None]:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        problem = f"window_size is {window_size!r}, but must be a pair (left, right)"
-        fail(function, problem, "for the last W tokens, the query's own included, pass (W - 1, 0)")
-    return window_size[0], window_size[1]
-
-
-def forced_splits(num_splits: int | None) -> int | None:
-    """Below 1, FlashAttention chooses."""
-    return None if num_splits is None or num_splits < 1 else num_splits

@@ -1,0 +1,65 @@
+"""Runs the checks of `paged_attention` before an append, so that a bad call appends nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.core import op
+from plait.core.backend import forced_backend
+from plait.core.checks import INDICES, Dims, fail
+from plait.core.errors import InputError
+from plait.softmax import checks, indices
+from plait.softmax.calls import AttentionCall
+from plait.softmax.options import PagedOptions
+
+_FUNCTION = "paged_attention"
+
+
+def check_paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor, options: PagedOptions
+) -> None:
+    """`lengths` counts the keys that the append will add."""
+    dims, cu_seqlens_q, qv, out = Dims(_FUNCTION), options["cu_seqlens_q"], options["qv"], options["out"]
+    checks.check_queries(dims, q, cu_seqlens_q)
+    checks.check_cache(dims, k_cache, v_cache, page_table, lengths, q.dtype)
+    checks.check_heads(dims, "k_cache")
+    mask = options["causal"], options["window"], options["chunk"]
+    _, _, left, right, chunk, _ = checks.scalars(
+        dims, options["scale"], options["softcap"], *mask, options["num_splits"]
+    )
+    dims.optional("cache_leftpad", options["first_key"], "requests", INDICES)
+    dims.optional("sinks", options["sinks"], "heads")
+    checks.check_like_out(dims, "qv", qv, cu_seqlens_q is not None, (q.dtype,))
+    checks.check_like_out(dims, "out", out, cu_seqlens_q is not None, (q.dtype, torch.float32))
+    checks.expand_scale(dims, "k_scale", options["k_scale"], "k_cache", k_cache)
+    checks.expand_scale(dims, "v_scale", options["v_scale"], "k_cache", k_cache)
+    if torch.compiler.is_compiling():  # neither addresses nor values exist yet
+        return
+    if out is not None:
+        _check_out(out, {"q": q, "qv": qv, "k_cache": k_cache, "v_cache": v_cache})
+    if op.reads_values(q.device) or forced_backend() == "torch":
+        fields: dict[str, Any] = dict.fromkeys(AttentionCall._fields)  # the rest hold no index
+        fields |= {"q": q if cu_seqlens_q is None else q[None], "cu_seqlens_q": cu_seqlens_q}
+        fields |= {"k": k_cache, "page_table": page_table, "seqused_k": lengths, "first_key": options["first_key"]}
+        fields |= {"left": left, "right": right, "chunk": chunk}
+        _check_values(AttentionCall(**fields))
+
+
+def _check_out(out: Tensor, inputs: dict[str, Tensor | None]) -> None:
+    if out.numel() == 0:
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        fail(_FUNCTION, "out is written, but is an expanded view", "give it memory of its own")
+    for name, x in inputs.items():
+        if x is not None and x.data_ptr() == out.data_ptr():
+            fail(_FUNCTION, f"out is written, but overlaps {name}", "give it memory of its own")
+
+
+def _check_values(call: AttentionCall) -> None:
+    try:
+        indices.check_attention(call)
+    except InputError as error:
+        if "cache_seqlens[" not in str(error):
+            raise
+        raise InputError(f"{error} (that count includes the new keys)") from None
