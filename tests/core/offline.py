@@ -22,6 +22,7 @@ from plait.compat import sglang
 from plait.core.portable.launch import describe
 from plait.core.portable.views import View, fetch, loose_view, store, view
 from plait.core.shortcut import forget_shortcuts
+from plait.softmax.rotary import Rotary, rotate
 
 TARGETS = {  # each with the shared memory that one block may use
     "sm80": (GPUTarget("cuda", 80, 32), 166912),
@@ -235,6 +236,12 @@ def latent_decode():
     plait.paged_attention(empty(2, 1, 12, 64), k, v, index(2, 2), index(2), qv=empty(2, 1, 12, 512), num_splits=1)
 
 
+def rotary(tokens, requests, interleaved=True):
+    tables = Rotary(empty(tokens, 32), empty(tokens, 32), index(requests), interleaved, tokens % 2 == 0)
+    boundaries = {"cu_seqlens_q": index(requests + 1), "cu_seqlens_k": index(requests + 1)}
+    rotate(empty(tokens, 12, 256), empty(tokens, 2, 256), tables, **boundaries)
+
+
 # Every kernel, at the sizes that need the most shared memory under each rule for choosing tiles.
 CASES = {
     "attention 128": lambda: attention(128, 128, 1024),
@@ -251,6 +258,8 @@ CASES = {
     "latent decode": latent_decode,
     "nested views": nested_views,
     "append": append,
+    "rotary": lambda: rotary(5, 2),
+    "rotary by halves": lambda: rotary(5, 2, interleaved=False),
     "gdn prefill": lambda: prefill(128, 128, "gdn", snapshots=True),
     "gdn prefill 96/192": lambda: prefill(96, 192, "gdn", torch.float16),
     "kda prefill": lambda: prefill(128, 128, "bounded kda"),
@@ -310,6 +319,7 @@ def serve(tokens, requests):
     recurrent(requests, 1 + tokens % 8, kda=False, verify=True)
     draft_conv(requests, 2 + tokens % 7)
     residual(tokens, 512)
+    rotary(tokens, requests)
     q, k, cache = empty(tokens, 8, 128), empty(tokens, 2, 128), empty(64, 16, 2, 128)
     plait.attention(q, k, k, cu_seqlens_q=boundaries, cu_seqlens_k=boundaries, causal=True, return_lse=True)
     table = index(requests, 2 + tokens // 16)

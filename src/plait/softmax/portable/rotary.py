@@ -24,15 +24,19 @@ class _Operand(NamedTuple):
     cu_seqlens: View | None
 
 
+class _Tables(NamedTuple):
+    cos: View | None
+    sin: View | None
+    starts: View | None
+
+
 @triton.jit
 def _rotate_tile(
     operand: _Operand,
     tile: tl.tensor,
     tokens: tl.tensor,
     advances: tl.tensor,
-    cos: View,
-    sin: View,
-    starts: View,
+    tables: _Tables,
     requests: tl.tensor,
     table_rows: tl.tensor,
     HEADS: tl.constexpr,
@@ -46,15 +50,15 @@ def _rotate_tile(
         rows = offset + tl.arange(0, _ROWS)[:, None]
         steps = rows // HEADS
         index, used = (row, start + steps, rows % HEADS), steps < length
-        origin = fetch(starts, (request,), real).to(tl.int64)
+        origin = fetch(tables.starts, (request,), real).to(tl.int64)
         in_tables = (origin >= 0) & (origin < table_rows - (length - 1) * advances)
         positions = origin + steps * advances
 
         for first in tl.static_range(0, PAIRS, BLOCK):
             pairs = first + tl.arange(0, BLOCK)[None, :]
             paired = used & (pairs < PAIRS)
-            c = load(cos, (positions, pairs), paired & real & in_tables)
-            s = load(sin, (positions, pairs), paired & real & in_tables)
+            c = load(tables.cos, (positions, pairs), paired & real & in_tables)
+            s = load(tables.sin, (positions, pairs), paired & real & in_tables)
             c = tl.where(real, tl.where(in_tables, c, float("nan")), 1.0)
             if INTERLEAVED:  # whole rows, since every other channel would be loaded one at a time
                 columns = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
@@ -76,9 +80,7 @@ def _rotate_tile(
 def _rotary_kernel(
     q: _Operand,
     k: _Operand,
-    cos: View,
-    sin: View,
-    starts: View,
+    tables: _Tables,
     q_tiles: int,
     q_tokens: int,
     k_tokens: int,
@@ -95,11 +97,14 @@ def _rotary_kernel(
     tile = tl.program_id(0)
     follow_previous_kernel()
 
-    tables = (cos, sin, starts, requests, table_rows)
     if tile < q_tiles:
-        _rotate_tile(q, tile, q_tokens, queries_advance, *tables, HEADS, D, PAIRS, BLOCK, INTERLEAVED)
+        _rotate_tile(
+            q, tile, q_tokens, queries_advance, tables, requests, table_rows, HEADS, D, PAIRS, BLOCK, INTERLEAVED
+        )
     else:
-        _rotate_tile(k, tile - q_tiles, k_tokens, 1, *tables, KV_HEADS, D, PAIRS, BLOCK, INTERLEAVED)
+        _rotate_tile(
+            k, tile - q_tiles, k_tokens, 1, tables, requests, table_rows, KV_HEADS, D, PAIRS, BLOCK, INTERLEAVED
+        )
 
 
 def launch(call: RotaryCall) -> None:
@@ -112,9 +117,7 @@ def launch(call: RotaryCall) -> None:
         call.q.device,
         _Operand(view(call.q), view(call.q_out), view(call.cu_seqlens_q)),
         _Operand(view(call.k), view(call.k_out), view(call.cu_seqlens_k)),
-        view(call.cos),
-        view(call.sin),
-        view(call.starts),
+        _Tables(view(call.cos), view(call.sin), view(call.starts)),
         q_tiles,
         q_tokens,
         k_tokens,
