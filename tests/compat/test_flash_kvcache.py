@@ -98,14 +98,14 @@ def test_an_int_counts_the_keys_of_every_request():
 
 
 @pytest.mark.parametrize("function", [FA3, SGLANG])
-def test_latent_step_rotates_q_and_not_qv(function):
+def test_latent_step_rotates_q_and_not_qv(backend, function):
     check_kvcache(function, rotary_step() | {"qv": randn(2, 3, HEADS, DIM), "causal": True})
 
 
 @pytest.mark.parametrize("step", [rotary_step, packed_step])
 @pytest.mark.parametrize("rotates", [False, True])
 @pytest.mark.parametrize("quantised", ["", "qkv"])
-def test_fp8_cache(step, rotates, quantised):
+def test_fp8_cache(backend, step, rotates, quantised):
     """16-bit tokens are divided by their descales, and FP8 ones already are."""
     case = {name: x for name, x in step().items() if rotates or name not in rotary_tables()}
     case |= {name: case[name].to(E4M3) for name in [*quantised, "k_cache", "v_cache"]}

@@ -167,7 +167,7 @@ def test_fa4_on_a_latent_cache_with_no_rotary_part(backend):
 
 
 @pytest.mark.parametrize("names", ["", "q", "kv", "qkv"])
-def test_fp8_with_descales(names):
+def test_fp8_with_descales(backend, names):
     case, factors = packed([3, 2], [9, 4]), descales(names)
     case |= {name: case[name].to(E4M3) for name in "qkv"}
     q = descaled(case["q"], factors.get("q_descale"), case["cu_seqlens_q"])
@@ -179,7 +179,7 @@ def test_fp8_with_descales(names):
     assert_both_close(sglang.flash_attn_varlen_func(**case, **factors, return_softmax_lse=True), expected)
 
 
-def test_fp8_decode_as_sglang_calls_it():
+def test_fp8_decode_as_sglang_calls_it(backend):
     case = paged([1, 1], [40, 17])
     case |= {name: case[name].to(E4M3) for name in ("q", "k_cache", "v_cache")}
     k_scale, v_scale = 0.5 + randn(2, dtype=torch.float32).abs()

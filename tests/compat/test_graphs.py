@@ -66,9 +66,8 @@ def fp8_case(lengths, slots):
 def block_table_case(lengths, slots):
     q, cu_seqlens_q, k, v, table, _ = paged([1, 1], [127, 127]).values()
     tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": boundaries(lengths)}
-    return partial(flash_attn2.flash_attn_varlen_func, max_seqlen_q=1, max_seqlen_k=128), tensors | {
-        "block_table": table
-    }
+    step = partial(flash_attn2.flash_attn_varlen_func, max_seqlen_q=1, max_seqlen_k=128)
+    return step, tensors | {"block_table": table}
 
 
 def combine_case(lengths, slots):

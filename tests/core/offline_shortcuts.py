@@ -203,6 +203,19 @@ def test_a_repeat_on_other_memory_launches_the_same(driver, label, inference):
         assert driver.check(function, *elsewhere(args), **elsewhere(kwargs))
 
 
+def test_rotary_append_and_attention_are_one_shortcut(driver):
+    step, new = sglang.flash_attn_with_kvcache, (empty(2, 1, 2, 16), empty(2, 1, 2, 16))
+    args = empty(2, 1, 4, 16), empty(4, 16, 2, 16), empty(4, 16, 2, 16), *new
+    kwargs = {"rotary_cos": empty(32, 8), "rotary_sin": empty(32, 8), "cache_seqlens": index(2)}
+    kwargs |= {"page_table": index(2, 2), "num_splits": 1}
+    expected = driver.see(step, *args, **kwargs)
+    driver.warm(step, *args, **kwargs)
+    with mock.patch("plait.compat._flash.kvcache.check_paged_attention", side_effect=AssertionError("checked again")):
+        actual = driver.see(step, *elsewhere(args), **elsewhere(kwargs))
+    assert (expected.direct, actual.direct, len(actual.launches)) == (False, True, 3)
+    assert actual[1:] == expected[1:]
+
+
 @pytest.mark.parametrize("length", [512, 4096], ids=["whole", "split"])
 def test_descriptors_follow_their_tensors(driver, length):
     args, kwargs = tokens(length, dim=128), options(cu_seqlens=index(3), has_state=index(2))
