@@ -206,6 +206,19 @@ def running_sum(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     return gl.associative_scan(x, AXIS, _add)
 
 
+@gluon.constexpr_function
+def _prefetching(size: int) -> str:
+    lines = " ".join(f"@p prefetch.global.L2 [$1 + {offset}];" for offset in range(0, size, 128))
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; {lines} mov.b32 $0, 0; }}"
+
+
+@gluon.jit
+def prefetch_lines(starts: gl.tensor, wanted: gl.tensor, BYTES: gl.constexpr) -> None:
+    """Asks for BYTES from each of the `wanted` pointers to be brought into L2."""
+    operands = starts.to(gl.int64), wanted.to(gl.int32)
+    gl.inline_asm_elementwise(_prefetching(BYTES), "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
+
+
 @gluon.jit
 def allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())

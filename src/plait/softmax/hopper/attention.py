@@ -31,7 +31,7 @@ _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reduct
 _LEAST_BOX = 16  # rows
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _MOST_SEGMENTS = 64
-_MERGERS = 8  # programs of the merge for each processor
+_MERGERS = 6  # programs of the merge for each processor
 
 
 def _capacity(call: AttentionCall) -> int:
@@ -75,7 +75,9 @@ def _form(call: AttentionCall, rows: int, keys: int, stages: int, query_slots: i
     table = call.page_table
     page_size = None if table is None else call.k.shape[1] if table.shape[1] > 1 else 0
     sizes = _group(call), call.q.shape[3], call.v.shape[3]
-    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, stages, query_slots)
+    box = math.gcd(keys, page_size or 0)  # what a step and a page are sure to share
+    box = box if box >= _LEAST_BOX else 1
+    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, box, stages, query_slots)
 
 
 def wide_form(call: AttentionCall) -> Form:
@@ -87,20 +89,19 @@ def wide_form(call: AttentionCall) -> Form:
 
 
 def narrow_form(call: AttentionCall, rows: int) -> Form:
-    dim, value_dim = call.q.shape[3], call.v.shape[3]
-    key_bytes, query_bytes = (dim + value_dim) * call.k.element_size(), 2 * rows * (dim + (call.qv is not None) * value_dim)
-    keys = 128 if key_bytes <= 256 else 64
-    stages = min((_TILE_MEMORY - 2 * query_bytes - 2 * rows * keys) // (keys * key_bytes), 4)
-    return _form(call, rows, keys, stages, 2)
+    """Two steps of about 64 KB in flight fill the bus. More only make some blocks finish later than others."""
+    key_bytes = (call.q.shape[3] + call.v.shape[3]) * call.k.element_size()
+    keys = 128 if key_bytes <= 512 else 64
+    form = _form(call, rows, keys, 2 if keys * key_bytes > 40 << 10 else 4, 2 if call.qv is None else 1)
+    return form if form.fp8 else form._replace(box=1)
 
 
 def _boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
-    """The copy engine takes the rows that a step and a page are sure to share, unless they are too few."""
-    rows, size = math.gcd(form.keys, form.page_size or 0), x.element_size()
-    if rows < _LEAST_BOX:
+    if form.box == 1:
         return None
+    size = x.element_size()
     width = 128 if size == 1 and x.shape[3] % 128 == 0 else 64
-    return TensorDescriptor.from_tensor(x, [1, rows, 1, width], gl.NVMMASharedLayout(width * size, 8 * size, 4))
+    return TensorDescriptor.from_tensor(x, [1, form.box, 1, width], gl.NVMMASharedLayout(width * size, 8 * size, 4))
 
 
 def _inputs(call: AttentionCall, form: Form) -> dict[str, Any]:
@@ -189,7 +190,7 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
     run(
         narrow_kernel, (processors,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
         part_jobs=part_jobs, part_count=part_count, least=0, most=most, segments=segments,
-        num_warps=4,
+        num_warps=4, maxnreg=160,
     )  # fmt: skip
     if slots:
         _merge(call, form, results, part_jobs, part_count)

@@ -19,6 +19,7 @@ class Form(NamedTuple):
     page_size: int | None  # None without a table, and 0 if it has one page for each request
     rows: int  # of a job. A row is a (token, query head) pair, so a group shares every key that is loaded
     keys: int  # of a step
+    box: int  # keys that the copy engine fetches at a time, or 1 if it is not used
     stages: int  # steps that shared memory holds
     query_slots: int
     segmented: bool = False  # see `shares`
@@ -47,4 +48,4 @@ class Results(NamedTuple):
     out: View
     lse: View | None
     parts: View  # fp32 [slots, rows, value_dim], written in their place by a job that has only some of the keys
-    part_lses: View
+    part_logs: View  # their log-sum-exps, in base 2

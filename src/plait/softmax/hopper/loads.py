@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from plait.core.hopper.primitives import column_index, start_copy, start_pointer_copy
+from plait.core.hopper.primitives import column_index, prefetch_lines, start_copy, start_pointer_copy
 from plait.core.portable.views import View, at, fetch
 from plait.softmax.hopper.forms import Keys
 from plait.softmax.hopper.fp8 import widen_tile
@@ -74,6 +74,10 @@ def load_queries(rings: Rings, q: View, qv: View | None, F: gl.constexpr) -> Non
     count = 0
     while await_job(rings.jobs, count) > 0:
         job = read_job(rings.jobs, count)
+        if TILES > 1:  # they may have to wait for a slot, and are needed soon after
+            for group in range(F.rows // _LANES):
+                token, head = locate_rows(job, group * _LANES + gl.arange(0, _LANES, by_lane()), F)
+                prefetch_lines(at(q, (job.row, job.start + token, head)), token < job.used, 2 * F.dim)
         for tile in range(TILES):
             slot = reserve(rings.q, count * TILES + tile)
             for group in range((ROWS + _LANES - 1) // _LANES):
@@ -98,28 +102,30 @@ def _page_and_place(key: gl.tensor, F: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _group_of_keys(job: Job, first: gl.tensor) -> gl.tuple:
-    keys = first + gl.arange(0, _LANES, by_lane())
-    return keys, (keys >= job.seen_first) & (keys < job.seen_end)
+def _runs_of_keys(job: Job, first: gl.tensor, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    """(first key, whether any is seen) of a step's runs of keys that share a page: one for each lane."""
+    offsets = (GROUP * _LANES + gl.arange(0, _LANES, by_lane())) * F.box
+    keys = first + offsets
+    return keys, (offsets < F.keys) & (gl.maximum(keys, job.seen_first) < gl.minimum(keys + F.box, job.seen_end))
 
 
 @gluon.jit
 def _look_up(x: Keys, job: Job, first: gl.tensor, F: gl.constexpr) -> gl.tuple:
-    """The table's entry for each key of a step, in groups of 32."""
+    """The table's entry for each run of a step."""
     entries = ()
     if x.table is not None:
-        for group in gl.static_range(F.keys // _LANES):
-            keys, seen = _group_of_keys(job, first + group * _LANES)
+        for group in gl.static_range((F.keys // F.box + _LANES - 1) // _LANES):
+            keys, seen = _runs_of_keys(job, first, group, F)
             entries += (fetch(x.table, (job.key_row, _page_and_place(keys, F)[0]), seen),)
     return entries
 
 
 @gluon.jit
-def _bound_pages(x: Keys, job: Job, first: gl.tensor, entries: gl.tuple) -> gl.tuple:
-    """(the pages of a step's keys, whether the table names one that the cache lacks)"""
+def _bound_pages(x: Keys, job: Job, first: gl.tensor, entries: gl.tuple, F: gl.constexpr) -> gl.tuple:
+    """(the pages of a step's runs, whether the table names one that the cache lacks)"""
     pages, missing = (), gl.zeros([_LANES], gl.int32, by_lane())
     for group in gl.static_range(len(entries)):
-        seen = _group_of_keys(job, first + group * _LANES)[1]
+        seen = _runs_of_keys(job, first, group, F)[1]
         exists = (entries[group] >= 0) & (entries[group] < x.page_count)
         pages += (gl.where(seen & exists, entries[group].to(gl.int32), _ABSENT),)
         missing |= (seen & ~exists).to(gl.int32)
@@ -127,35 +133,51 @@ def _bound_pages(x: Keys, job: Job, first: gl.tensor, entries: gl.tuple) -> gl.t
 
 
 @gluon.jit
-def _copy_boxes(ring: Ring, slot: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr) -> None:
-    BOX: gl.constexpr = x.boxes.block_shape[1]
+def _fill_by_boxes(
+    ring: Ring, count: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr
+) -> None:
     WIDTH: gl.constexpr = ring.memory.shape[2]
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
+    slot = reserve(ring, count)
     ready = ring.ready.index(slot)
     mbarrier.expect(ready, STRIPS * F.keys * WIDTH * ring.memory.dtype.primitive_bitwidth // 8)
-    for box in gl.static_range(F.keys // BOX):
+    for box in gl.static_range(F.keys // F.box):
         page = job.key_row
         if x.table is not None:  # the copy engine gives zeros for an absent one
-            chosen = gl.arange(0, _LANES, by_lane()) == box * BOX % _LANES
-            page = gl.max(gl.where(chosen, pages[box * BOX // _LANES], _ABSENT), 0)
-        place = _page_and_place(first + box * BOX, F)[1]
+            page = gl.max(gl.where(gl.arange(0, _LANES, by_lane()) == box, pages[0], _ABSENT), 0)
+        place = _page_and_place(first + box * F.box, F)[1]
         for strip in gl.static_range(STRIPS):
-            piece = rows_of_strip(ring, slot, strip, box, BOX, True)
+            piece = rows_of_strip(ring, slot, strip, box, F.box, True)
             start_copy(x.boxes, [page, place, job.head, strip * WIDTH], ready, piece)
 
 
 @gluon.jit
-def _copy_step(ring: Ring, slot: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr) -> None:
+def _locate_keys(x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, group: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """(where it starts, whether to read it) of each row in a group of 32."""
+    offsets = group * _LANES + gl.arange(0, _LANES, by_lane())
+    keys = first + offsets
+    wanted = (keys >= job.seen_first) & (keys < job.seen_end)
+    if x.table is None:
+        return at(x.cells, (job.key_row, keys, job.head)), wanted
+    else:
+        page = pages[0] if F.box == 1 else gl.gather(pages[0], offsets // F.box, 0)
+        for later in gl.static_range(1, len(pages)):
+            page = gl.where(group == later, pages[later], page)
+        return at(x.cells, (page, _page_and_place(keys, F)[1], job.head)), wanted & (page != _ABSENT)
+
+
+@gluon.jit
+def _fill_by_rows(
+    ring: Ring, count: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr
+) -> None:
     DIM: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2]
+    if F.latent and count >= F.stages:  # a step holds its slot so long that memory would idle
+        for group in range(F.keys // _LANES):
+            starts, wanted = _locate_keys(x, job, first, pages, group, F)
+            prefetch_lines(starts, wanted, DIM * ring.memory.dtype.primitive_bitwidth // 8)
+    slot = reserve(ring, count)
     for group in range(F.keys // _LANES):
-        keys, wanted = _group_of_keys(job, first + group * _LANES)
-        if x.table is None:
-            starts = at(x.cells, (job.key_row, keys, job.head))
-        else:
-            page = pages[0]
-            for later in gl.static_range(1, len(pages)):
-                page = gl.where(group == later, pages[later], page)
-            starts, wanted = at(x.cells, (page, _page_and_place(keys, F)[1], job.head)), page != _ABSENT
+        starts, wanted = _locate_keys(x, job, first, pages, group, F)
         _copy_rows(ring, slot, group, starts, wanted, 0, DIM)
     _finish_copies(ring, slot)
 
@@ -181,24 +203,24 @@ def load_keys(
                 mbarrier.arrive(hungry, pred=step == job.steps - 1)
             first, pages = job.key + step * F.keys, ()
             if x.table is not None:
-                pages, missing = _bound_pages(x, job, first, entries)
+                pages, missing = _bound_pages(x, job, first, entries, F)
                 spoiled |= missing
             if x.boxes is None:
                 entries = _look_up(x, job, first + F.keys, F)
             if VALUES:
                 rings.spoiled.index(slot_of(rings.jobs, count)).store(gl.full([1], spoiled, gl.int32, by_lane()))
-            slot = 0 if WIDENS else reserve(ring, done)
             if x.boxes is None:
-                _copy_step(landing, slot, x, job, first, pages, F)
+                _fill_by_rows(landing, done, x, job, first, pages, F)
             elif (first >= job.seen_first) & (first + F.keys <= job.seen_end):
-                _copy_boxes(landing, slot, x, job, first, pages, F)
+                _fill_by_boxes(landing, done, x, job, first, pages, F)
             else:
-                _copy_step(landing, slot, x, job, first, pages, F)
+                _fill_by_rows(landing, done, x, job, first, pages, F)
             if x.boxes is not None:  # not sooner, as the copy engine's fence would wait for it
                 entries = _look_up(x, job, first + F.keys, F)
             if WIDENS:
                 acquire(landing, done)
                 widen_tile(landing, ring, reserve(ring, done))
+                release(landing, done)
             done += 1
         release(rings.jobs, count)
         count += 1

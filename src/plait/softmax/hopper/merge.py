@@ -1,60 +1,71 @@
 """Merges the partial results of jobs that had only some of their rows' keys.
 
-Every part brings as many programs as any other, and a tile's programs share out its rows and columns. So the work is
+Every part brings as many programs as any other, and a tile's warps share out its rows and columns. So the work is
 even, whether many tiles have two parts or one has a hundred.
 """
 
-import triton
-import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
-from plait.core.portable.launch import follow_previous_kernel, kernel
-from plait.core.portable.views import View, at, store
+from plait.core.hopper.primitives import axis_index, kernel, reciprocal
+from plait.core.portable.launch import follow_previous_kernel
+from plait.core.portable.numerics import LN_2
+from plait.core.portable.views import at
 from plait.softmax.hopper.forms import Results
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Job, as_job, locate_rows
-from plait.softmax.portable.merge import merge_parts
 
-_FEW, _MANY = tl.constexpr(8), tl.constexpr(128)
-
-
-@triton.jit
-def _from_slot(x: View, slot: tl.tensor) -> View:
-    return View(at(x, (slot,)), x.strides, x.disguised)
+_PIECE = gl.constexpr(1024)  # numbers that a warp reads at once
+_WARPS = gl.constexpr(4)
 
 
-@triton.jit
+@gluon.constexpr_function
+def _piece_layout(columns: int) -> gl.BlockedLayout:
+    """Of [warps, parts, columns]."""
+    lanes = min(columns // 4, 32)
+    return gl.BlockedLayout([1, 1, 4], [1, 32 // lanes, lanes], [4, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
 def _merge_share(
-    job: Job,
-    results: Results,
-    helper: tl.tensor,
-    helpers: tl.tensor,
-    PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    F: tl.constexpr,
+    job: Job, results: Results, helper: gl.tensor, helpers: gl.tensor, PARTS: gl.constexpr, F: gl.constexpr
 ) -> None:
-    RUNS: tl.constexpr = F.value_dim // COLUMNS
-    outs, lses = _from_slot(results.parts, job.slot - job.part), _from_slot(results.part_lses, job.slot - job.part)
-    rows = tl.minimum(job.length * F.group - job.offset, F.rows)
-    for piece in range(helper * job.parts + job.part, rows * RUNS, helpers * job.parts):
-        row, columns = piece // RUNS, piece % RUNS * COLUMNS + tl.arange(0, COLUMNS)
-        mix, lse = merge_parts(outs, lses, (row,), job.parts, columns, F.value_dim, PARTS)
-        token, head = locate_rows(job, row, F)
-        store(results.out, (job.row, job.start + token, head, columns), mix, None)
+    """For a tile of at most PARTS parts."""
+    COLUMNS: gl.constexpr = min(_PIECE // PARTS, F.value_dim)
+    RUNS: gl.constexpr = F.value_dim // COLUMNS
+    LAYOUT: gl.constexpr = _piece_layout(COLUMNS)
+    parts, count = axis_index(PARTS, 1, LAYOUT), gl.minimum(job.length * F.group - job.offset, F.rows) * RUNS
+    for first in range((helper * job.parts + job.part) * _WARPS, count, helpers * job.parts * _WARPS):
+        pieces = first + axis_index(_WARPS, 0, LAYOUT)
+        rows, columns = pieces // RUNS, pieces % RUNS * COLUMNS + axis_index(COLUMNS, 2, LAYOUT)
+        present, index = (parts < job.parts) & (pieces < count), (job.slot - job.part + parts, rows)
+        logs = gl.load(at(results.part_logs, index), present, -float("inf"))
+        partials = gl.load(at(results.parts, index) + columns, present, 0.0)
+        top = gl.max(logs, 1)[:, None, :]
+        shares = gl.exp2(logs - gl.where(top == -float("inf"), 0.0, top))
+        total = gl.sum(shares, 1)[:, None, :]
+        mix = gl.sum(partials * shares, 1)[:, None, :] * gl.where(total == 0, 0.0, reciprocal(total))
+        token, head = locate_rows(job, rows, F)
+        cells = at(results.out, (job.row, job.start + token, head)) + columns
+        gl.store(cells, mix.to(cells.dtype.element_ty), pieces < count)
         if results.lse is not None:
-            store(results.lse, (job.row, job.start + token, head), lse, piece % RUNS == 0)
+            lse = (top + gl.log2(total)) * LN_2
+            gl.store(at(results.lse, (job.row, job.start + token, head)), lse, (pieces < count) & (pieces % RUNS == 0))
 
 
 @kernel
-def merge_kernel(part_jobs: tl.tensor, part_count: tl.tensor, results: Results, F: tl.constexpr) -> None:
+def merge_kernel(part_jobs: gl.tensor, part_count: gl.tensor, results: Results, F: gl.constexpr) -> None:
     follow_previous_kernel()
 
-    count = tl.load(part_count)
-    helpers = tl.maximum(tl.num_programs(0) // tl.maximum(count, 1), 1)
-    for index in range(tl.program_id(0), count * helpers, tl.num_programs(0)):
+    count = gl.load(part_count)
+    helpers = gl.maximum(gl.num_programs(0) // gl.maximum(count, 1), 1)
+    for index in range(gl.program_id(0), count * helpers, gl.num_programs(0)):
         fields = ()
-        for field in tl.static_range(FIELDS):
-            fields += (tl.load(part_jobs + index % count * RECORD + field),)
+        for field in gl.static_range(FIELDS):
+            fields += (gl.load(part_jobs + index % count * RECORD + field),)
         job = as_job(fields)
-        if job.parts > _FEW:
-            _merge_share(job, results, index // count, helpers, _MANY, 32, F)
+        if job.parts > 32:
+            _merge_share(job, results, index // count, helpers, 256, F)
+        elif job.parts > 4:
+            _merge_share(job, results, index // count, helpers, 32, F)
         elif job.parts > 1:
-            _merge_share(job, results, index // count, helpers, _FEW, F.value_dim, F)
+            _merge_share(job, results, index // count, helpers, 4, F)

@@ -110,14 +110,19 @@ def _add_values(
 
 @gluon.jit
 def _store_strips(starts: gl.tensor, mixes: gl.tuple, factor: gl.tensor, real: gl.tensor, F: gl.constexpr) -> None:
-    places = row_index(_STRIP, accumulator(F.rows))
-    for strip in gl.static_range(len(mixes)):
-        columns = strip // 2 * 2 * _STRIP + strip % 2 + 2 * places if F.fp8 else strip * _STRIP + places
-        gl.store(starts[None, :] + columns, (mixes[strip] * factor[None, :]).to(starts.dtype.element_ty), real[None, :])
+    """By way of shared memory, since a lane holds no two neighbouring columns."""
+    LAYOUT: gl.constexpr = starts.type.layout.parent
+    cells = starts[None, :] + row_index(_STRIP * (1 + F.fp8), LAYOUT)
+    for first in gl.static_range(0, len(mixes), 1 + F.fp8):
+        mix = mixes[first] * factor[None, :]
+        if F.fp8:
+            mix = gl.join(mix, mixes[first + 1] * factor[None, :]).permute([0, 2, 1]).reshape([2 * _STRIP, F.rows])
+        gl.store(cells + first * _STRIP, gl.convert_layout(mix, LAYOUT).to(starts.dtype.element_ty), real[None, :])
 
 
 @gluon.jit
-def _store_rows(mixes: gl.tuple, factor: gl.tensor, job: Job, rows: gl.tensor, results: Results, F: gl.constexpr) -> None:
+def _store_rows(mixes: gl.tuple, factor: gl.tensor, job: Job, results: Results, F: gl.constexpr) -> None:
+    rows = gl.arange(0, F.rows, gl.SliceLayout(0, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1])))
     token, head = locate_rows(job, rows, F)
     if job.slot == WHOLE:
         _store_strips(at(results.out, (job.row, job.start + token, head)), mixes, factor, token < job.length, F)
@@ -164,9 +169,9 @@ def _attend(rings: Rings, scoring: Scoring, results: Results, F: gl.constexpr) -
 
         release(rings.q, count)
         job = read_job(rings.jobs, count)
-        factor, answered = finish_rows(job, rows, top, gl.sum(totals, 0), is_spoiled(rings, count), scoring, results, F)
+        factor = finish_rows(job, rows, top, gl.sum(totals, 0), is_spoiled(rings, count), scoring, results, F)
         release(rings.jobs, count)
-        _store_rows(mixes, factor, job, rows, results, F)
+        _store_rows(mixes, factor, job, results, F)
         count, done = uniform(count + 1), uniform(done)
 
 
@@ -224,5 +229,5 @@ def narrow_kernel(
             (deal_jobs, (jobs, batch, stretch, segments, part_jobs, F)),
         ],
         [1, 1, 1, 1],
-        [96, 96, 96, 96],
+        [56, 56, 56, 56],
     )

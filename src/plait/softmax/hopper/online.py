@@ -50,8 +50,8 @@ def finish_rows(
     scoring: Scoring,
     results: Results,
     F: gl.constexpr,
-) -> gl.tuple:
-    """Stores the rows' log-sum-exps, and returns (factor, fill): an output is its sum times `factor`, or else `fill`."""
+) -> gl.tensor:
+    """Stores the rows' log-sum-exps, and returns what turns their weighted sums into outputs."""
     token, head = locate_rows(job, rows, F)
     factor = gl.full_like(total, cache_scale(scoring.v_scale, job))
     if scoring.sinks is not None:
@@ -60,9 +60,9 @@ def finish_rows(
         kept = gl.exp2(top - new_top)
         factor, total, top = factor * kept, total * kept + gl.exp2(sink - new_top), new_top
     answered = (token < job.used) & (total != 0)
-    lse = gl.where(spoiled, float("nan"), gl.where(answered, (top + gl.log2(total)) * LN_2, -float("inf")))
+    log = gl.where(spoiled, float("nan"), gl.where(answered, top + gl.log2(total), -float("inf")))
     if job.slot != WHOLE:
-        gl.store(at(results.part_lses, (job.slot, rows)), lse)
+        gl.store(at(results.part_logs, (job.slot, rows)), log)
     elif results.lse is not None:
-        gl.store(at(results.lse, (job.row, job.start + token, head)), lse, token < job.length)
-    return gl.where(spoiled, float("nan"), gl.where(answered, factor * reciprocal(total), 0.0)), answered | spoiled
+        gl.store(at(results.lse, (job.row, job.start + token, head)), log * LN_2, token < job.length)
+    return gl.where(spoiled, float("nan"), gl.where(answered, factor * reciprocal(total), 0.0))

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from plait.core.hopper.primitives import allocate_barriers, reinterpret, set_barriers, swizzled, uniform, unswizzled
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Job, as_job
 
 _JOB_SLOTS = gl.constexpr(4)
-_EACH = gl.constexpr(False)
 
 
 class Ring(NamedTuple):
@@ -39,7 +38,7 @@ def strip_width(dim: int, dtype: gl.dtype) -> int:
 def _ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     ring = Ring(memory, allocate_barriers(SLOTS), allocate_barriers(SLOTS))
     set_barriers(ring.ready, 1)
-    set_barriers(ring.empty, (128 * READERS if READERS < 3 else 128 * (READERS - 3) + 96) if _EACH else READERS)
+    set_barriers(ring.empty, READERS)
     return ring
 
 
@@ -88,11 +87,8 @@ def acquire(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
-    if _EACH:
-        async_copy.mbarrier_arrive(ring.empty.index(slot_of(ring, count)), increment_count=False)
-    else:
-        mbarrier.arrive(ring.empty.index(slot_of(ring, count)))
+def release(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.empty.index(slot_of(ring, count)), pred=wanted)
 
 
 @gluon.jit

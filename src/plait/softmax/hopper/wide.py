@@ -2,7 +2,7 @@
 
 A block stays on its processor and claims jobs from the plan. One warp claims them, three load, and two groups of four
 warps take 64 rows each. A group multiplies a step's keys and the values of the step before together, and does the
-softmax of the former while the latter are still under way. The groups take turns at starting their products.
+softmax of the former while the latter are still under way.
 """
 
 from typing import NamedTuple
@@ -57,10 +57,7 @@ ROWS = gl.constexpr(64)  # of a group
 # A row keeps its reference score until one exceeds it by this much, so most steps rescale nothing. A score that
 # stands out further becomes the reference, and its weight of 1 is then not rounded.
 _SLACK = gl.constexpr(2.0)
-_TURNS = gl.constexpr(True)
-_PIN = gl.constexpr(True)
 _Q_STRIPS = gl.constexpr(0)
-_LAZY = gl.constexpr(True)
 
 
 class Rows(NamedTuple):
@@ -69,23 +66,6 @@ class Rows(NamedTuple):
     first: gl.tensor
     end: gl.tensor
     scale: gl.tensor
-
-
-@gluon.constexpr_function
-def _named_barrier(operation: str, group: int) -> str:
-    return f"bar.{operation} {14 + group}, 256; mov.u32 $0, 0;"  # Triton numbers its own from 0
-
-
-@gluon.jit
-def _take_turn(GROUP: gl.constexpr) -> None:
-    if _TURNS:
-        gl.inline_asm_elementwise(_named_barrier("sync", GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _pass_turn(GROUP: gl.constexpr) -> None:
-    if _TURNS:
-        gl.inline_asm_elementwise(_named_barrier("arrive", 1 - GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -173,10 +153,7 @@ def _rescale(mix: gl.tensor, kept: gl.tensor) -> gl.tensor:
     COUNT: gl.constexpr = mix.shape[1] // 2
     ASM: gl.constexpr = _rescaling(COUNT)
     factors = relabel(kept, gl.SliceLayout(1, mix.type.layout))[:, None]
-    if _LAZY:
-        return gl.inline_asm_elementwise(ASM[0], ASM[1], [mix, factors], gl.float32, is_pure=False, pack=COUNT)
-    else:
-        return mix * factors
+    return gl.inline_asm_elementwise(ASM[0], ASM[1], [mix, factors], gl.float32, is_pure=False, pack=COUNT)
 
 
 @gluon.constexpr_function
@@ -233,8 +210,6 @@ def _attend(rings: Rings, scoring: Scoring, results: Results, GROUP: gl.constexp
     DTYPE: gl.constexpr = rings.v.memory.dtype
     queries = as_halves(rings.q) if F.fp8 else rings.q
     own_rows = GROUP * ROWS + gl.arange(0, ROWS, BY_ROW)
-    if GROUP == 1:
-        _pass_turn(GROUP)
     count, done = 0, 0
     while await_job(rings.jobs, count) > 0:
         job, own_tile = read_job(rings.jobs, count), 2 * count + GROUP
@@ -242,49 +217,43 @@ def _attend(rings: Rings, scoring: Scoring, results: Results, GROUP: gl.constexp
         if F.fp8:
             scale *= gl.convert_layout(halve_queries(rings.q, q_slot, scoring, job, False, F), BY_ROW)
         held = ()
-        for strip in gl.static_range(min(_Q_STRIPS, F.dim // 64)):
+        for strip in gl.static_range(_Q_STRIPS if F.value_dim <= 128 else 0):
             held += (strip_of(queries, q_slot, strip).load(left_operand(accumulator(F.keys))),)
 
         k_slot = acquire(rings.k, done)
-        _take_turn(GROUP)
         scores = _start_scores(held, queries, q_slot, rings.k, k_slot, F)
-        _pass_turn(GROUP)
         first, end = seen_by_rows(job, own_rows, scoring, F)
         rows, mix = Rows(first, end, scale), zero_product(ROWS, F.value_dim)
         top, totals = gl.full([ROWS], NO_SCORE, gl.float32, BY_ROW), gl.zeros([ROWS, 4], gl.float32, _lane_sums())
         scores = warpgroup_mma_wait(0, deps=[scores])
         release(rings.k, done)
+        release(rings.q, own_tile, job.steps == 1)
         scores, top, totals, kept = _soften(scores, top, totals, rows, job, 0, scoring)
         weights = _packed(scores, DTYPE)
 
         for step in range(1, job.steps):
             k_slot = acquire(rings.k, done + step)
-            _take_turn(GROUP)
             scores = _start_scores(held, queries, q_slot, rings.k, k_slot, F)
             mix = _start_mix(weights, rings.v, acquire(rings.v, done + step - 1), mix, F)
-            _pass_turn(GROUP)
             scores = warpgroup_mma_wait(1, deps=[scores])
             release(rings.k, done + step)
+            release(rings.q, own_tile, step == job.steps - 1)
             scores, top, totals, kept = _soften(scores, top, totals, rows, job, step, scoring)
             scores, totals = fresh(scores), fresh(totals)
-            if _PIN:  # passes at once, but its branch keeps ptxas from lifting the wait above the softmax
-                acquire(rings.v, done + step - 1)
+            acquire(rings.v, done + step - 1)  # passes at once, but keeps ptxas from lifting the wait above the softmax
             mix = warpgroup_mma_wait(0, deps=[mix])
             release(rings.v, done + step - 1)
             mix, weights = _rescale(mix, kept), _packed(scores, DTYPE)
 
         done += job.steps
         mix = _start_mix(weights, rings.v, acquire(rings.v, done - 1), mix, F)
-        release(rings.q, own_tile)
         job, total = read_job(rings.jobs, count), relabel(gl.sum(totals, 1), BY_ROW)
-        factor, answered = finish_rows(job, own_rows, top, total, is_spoiled(rings, count), scoring, results, F)
+        factor = finish_rows(job, own_rows, top, total, is_spoiled(rings, count), scoring, results, F)
         mix = warpgroup_mma_wait(0, deps=[mix])
         release(rings.v, done - 1)
         release(rings.jobs, count)
         _store_rows(mix * relabel(factor, gl.SliceLayout(1, MIX))[:, None], job, results, GROUP, F)
         count, done = uniform(count + 1), uniform(done)
-    if GROUP == 0:
-        _take_turn(GROUP)
 
 
 @gluon.jit
@@ -323,6 +292,7 @@ def wide_kernel(
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if F.fp8 else CACHE
+    LOADER: gl.constexpr = 40 if F.value_dim > 128 else 72  # registers
     jobs, spoiled = job_ring(5)
     rings = Rings(
         jobs,
@@ -349,5 +319,5 @@ def wide_kernel(
             (_claim_jobs, (jobs, hungry.index(0), plan)),
         ],
         [4, 1, 1, 1, 1],
-        [232, 40, 40, 40, 40],
+        [(504 - LOADER) // 2, LOADER, LOADER, LOADER, LOADER],
     )
