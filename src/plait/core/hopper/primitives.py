@@ -11,6 +11,7 @@ from plait.core.portable import launch
 # Waits for the warps of one partition.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the old name lingers, but raises
+start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 start_pointer_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
@@ -206,17 +207,10 @@ def running_sum(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     return gl.associative_scan(x, AXIS, _add)
 
 
-@gluon.constexpr_function
-def _prefetching(size: int) -> str:
-    lines = " ".join(f"@p prefetch.global.L2 [$1 + {offset}];" for offset in range(0, size, 128))
-    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; {lines} mov.b32 $0, 0; }}"
-
-
 @gluon.jit
-def prefetch_lines(starts: gl.tensor, wanted: gl.tensor, BYTES: gl.constexpr) -> None:
-    """Asks for BYTES from each of the `wanted` pointers to be brought into L2."""
-    operands = starts.to(gl.int64), wanted.to(gl.int32)
-    gl.inline_asm_elementwise(_prefetching(BYTES), "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
+def quotient(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """Of numbers that are not negative, in half the instructions of a signed division."""
+    return (x.to(gl.uint32) // gl.to_tensor(y).to(gl.uint32)).to(gl.int32)
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """Passes a tensor to a kernel as one argument, and reads and writes it by index with 64-bit offsets."""
 
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import triton
 import triton.language as tl
@@ -19,6 +19,10 @@ class View(NamedTuple):
 _NO, _YES = (tl.constexpr(False),), (tl.constexpr(True),)
 
 
+@overload
+def view(x: Tensor) -> View: ...
+@overload
+def view(x: Tensor | None) -> View | None: ...
 def view(x: Tensor | None) -> View | None:
     """For bulk data. The kernel is specialised on strides of 1 and on multiples of 16, so it can vectorise."""
     return None if x is None else View(x, x.stride(), _NO)
@@ -30,6 +34,10 @@ def pool_view(x: Tensor) -> View:
     return View(x, (*outer, tl.constexpr(row), tl.constexpr(column)), _NO)
 
 
+@overload
+def loose_view(x: Tensor) -> View: ...
+@overload
+def loose_view(x: Tensor | None) -> View | None: ...
 def loose_view(x: Tensor | None) -> View | None:
     """For indices and per-head scalars, whose strides change with the batch.
 

@@ -10,13 +10,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from plait.core.backend import is_batch_invariant
 from plait.core.portable.descriptors import describable
-from plait.core.portable.launch import ceil_div, describe, run
+from plait.core.portable.launch import ceil_div, describe, padded, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.forms import Form, Results
 from plait.softmax.hopper.jobs import RECORD
-from plait.softmax.hopper.merge import merge_kernel
+from plait.softmax.hopper.merge import MOST_PARTS, merge_kernel
 from plait.softmax.hopper.narrow import narrow_kernel
 from plait.softmax.hopper.plan import LEAST_PART, PART_COUNT, WRITTEN_TOGETHER, plan_kernel
 from plait.softmax.hopper.shares import SEGMENT_KEYS
@@ -26,12 +26,12 @@ from plait.softmax.portable.spans import Lengths
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 LATENT_SIZES = (64, 512)
-_WIDE_ROWS, _NARROW_ROWS = 128, 32
+_WIDE_ROWS, _NARROW_ROWS, _LEAST_ROWS = 128, 32, 8
 _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
 _LEAST_BOX = 16  # rows
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _MOST_SEGMENTS = 64
-_MERGERS = 6  # programs of the merge for each processor
+_MERGERS = 8  # programs of the merge for each processor
 
 
 def _capacity(call: AttentionCall) -> int:
@@ -67,41 +67,52 @@ def why_not(call: AttentionCall) -> str | None:
 
 
 def _narrow_can_count(call: AttentionCall) -> bool:
-    tiles = count_tiles(call.cu_seqlens_q, call.q, _NARROW_ROWS // 2, _group(call)) * call.k.shape[2]
+    tiles = count_tiles(call.cu_seqlens_q, call.q, _LEAST_ROWS, _group(call)) * call.k.shape[2]
     return tiles * (_capacity(call) // 64 + 3) < FAR
 
 
-def _form(call: AttentionCall, rows: int, keys: int, stages: int, query_slots: int) -> Form:
+def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]) -> Form:
     table = call.page_table
     page_size = None if table is None else call.k.shape[1] if table.shape[1] > 1 else 0
     sizes = _group(call), call.q.shape[3], call.v.shape[3]
-    box = math.gcd(keys, page_size or 0)  # what a step and a page are sure to share
-    box = box if box >= _LEAST_BOX else 1
-    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, box, stages, query_slots)
+    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, 1, *slots)
 
 
-def wide_form(call: AttentionCall) -> Form:
-    """128 keys a step, if their scores fit in registers beside the output. Spare memory holds the next queries."""
+def _wide_form(call: AttentionCall) -> Form:
+    """128 keys a step, if their scores fit in registers beside the output. Values come first for spare memory."""
     dim, value_dim = call.q.shape[3], call.v.shape[3]
-    keys, stages = 64 if value_dim > 128 or _is_fp8(call) else 128, 2
-    spare = _TILE_MEMORY - keys * (dim + value_dim) * (2 * stages + _is_fp8(call))
-    return _form(call, _WIDE_ROWS, keys, stages, min(spare // (_WIDE_ROWS * dim), 4))
+    keys = 64 if value_dim > 128 or _is_fp8(call) else 128
+    queries, values, outbox = _WIDE_ROWS * dim, 2 * keys * value_dim, _WIDE_ROWS * value_dim  # bytes of an entry
+    spare = _TILE_MEMORY - keys * (dim + value_dim) * (4 + _is_fp8(call)) - 2 * queries - outbox
+    more_values = min(spare // values, 1)
+    more_queries = min((spare - more_values * values) // queries, 2)
+    form = _form(call, _WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
+    box = math.gcd(keys, form.page_size or 0)  # what a step and a page are sure to share
+    return form._replace(box=box) if box >= _LEAST_BOX else form
 
 
-def narrow_form(call: AttentionCall, rows: int) -> Form:
-    """Two steps of about 64 KB in flight fill the bus. More only make some blocks finish later than others."""
+def _narrow_form(call: AttentionCall, rows: int) -> Form:
+    """About 128 KB in flight fill the bus. More only make some blocks finish later than others."""
     key_bytes = (call.q.shape[3] + call.v.shape[3]) * call.k.element_size()
     keys = 128 if key_bytes <= 512 else 64
-    form = _form(call, rows, keys, 2 if keys * key_bytes > 40 << 10 else 4, 2 if call.qv is None else 1)
-    return form if form.fp8 else form._replace(box=1)
+    if key_bytes > 1024:  # a latent step holds its memory so long that the bus would idle, so half of a third comes
+        return _form(call, rows, keys, (1 if rows == _NARROW_ROWS else 2, 2, 5))._replace(pieces=2)
+    steps = 2 if keys * key_bytes > 40 << 10 else 4
+    return _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))
 
 
-def _boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
+def _key_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
     if form.box == 1:
         return None
     size = x.element_size()
     width = 128 if size == 1 and x.shape[3] % 128 == 0 else 64
     return TensorDescriptor.from_tensor(x, [1, form.box, 1, width], gl.NVMMASharedLayout(width * size, 8 * size, 4))
+
+
+def _row_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
+    if 64 % form.group or x.element_size() != 2:
+        return None
+    return TensorDescriptor.from_tensor(x, [1, 64 // form.group, form.group, 64], gl.NVMMASharedLayout(128, 16, 4))
 
 
 def _inputs(call: AttentionCall, form: Form) -> dict[str, Any]:
@@ -110,8 +121,6 @@ def _inputs(call: AttentionCall, form: Form) -> dict[str, Any]:
         "q": view(call.q),
         "k": view(call.k),
         "v": view(call.v),
-        "k_boxes": _boxes(call.k, form),
-        "v_boxes": _boxes(call.v, form),
         "table": loose_view(call.page_table),
         "sinks": view(call.sinks),
         "k_scale": loose_view(call.k_scale),
@@ -143,7 +152,8 @@ def _scratch(call: AttentionCall, form: Form, slots: int, records: int) -> tuple
     """(results, a job for each slot, `records` more), with the latter two in one allocation."""
     slots = max(slots, 1)
     parts = call.q.new_empty(slots, form.rows, form.value_dim, dtype=torch.float32)
-    results = Results(view(call.out), loose_view(call.lse), view(parts), view(parts.new_empty(slots, form.rows)))
+    logs = parts.new_empty(form.rows, 16 * ceil_div(slots, 16)).transpose(0, 1)  # so that no size recompiles
+    results = Results(view(call.out), loose_view(call.lse), view(parts), view(logs))
     jobs = call.q.new_empty(records + slots, RECORD.value, dtype=torch.int32)
     return results, jobs[records:], jobs
 
@@ -151,15 +161,15 @@ def _scratch(call: AttentionCall, form: Form, slots: int, records: int) -> tuple
 def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor, part_count: Tensor) -> None:
     device = call.q.device
     programs = _MERGERS * describe(device).processors
-    run(merge_kernel, (programs,), device, part_jobs, part_count, results, F=form, num_warps=4, num_stages=1)
+    run(merge_kernel, (programs,), device, part_jobs, part_count, results, F=form, num_warps=4, maxnreg=96)
 
 
 def _launch_wide(call: AttentionCall, least: int) -> None:
     """The requests that use at least `least` queries."""
-    form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
+    form, device, requests = _wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
     processors, tiles = describe(device).processors, count_tiles(call.cu_seqlens_q, call.q, form.rows, form.group)
     tiles *= call.k.shape[2]
-    most_parts = min(call.num_splits or processors, _capacity(call) // (LEAST_PART.value * form.keys))
+    most_parts = min(call.num_splits or processors, MOST_PARTS.value, _capacity(call) // (LEAST_PART.value * form.keys))
     even = requests == 1 or (call.seqused_k is None and call.cu_seqlens_k is None and call.cu_seqlens_q is None)
     if is_batch_invariant() or (even and 2 * call.q.shape[:3].numel() > processors * form.rows):
         most_parts = 1
@@ -171,16 +181,22 @@ def _launch_wide(call: AttentionCall, least: int) -> None:
         plan_kernel, grid, device, plan, part_jobs,
         **_batch(call), least=least, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
     )  # fmt: skip
-    run(wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), results=results, plan=plan, num_warps=4)
+    boxes = {f"{name}_boxes": _key_boxes(getattr(call, name), form) for name in ("k", "v")}
+    boxes |= {f"{name}_boxes": _row_boxes(getattr(call, name), form) for name in ("q", "out")}
+    run(
+        wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=results, plan=plan,
+        num_warps=4,
+    )  # fmt: skip
     if slots:
         _merge(call, form, results, part_jobs, plan[0, PART_COUNT.value :])
 
 
 def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
     """The requests that use at most `most` queries."""
-    form, device, capacity = narrow_form(call, rows), call.q.device, _capacity(call)
+    form, device, capacity = _narrow_form(call, rows), call.q.device, _capacity(call)
     processors, kv_heads, segments = describe(device).processors, call.k.shape[2], 0
-    slots = 2 * processors
+    blocks = min(processors, MOST_PARTS.value)  # enough to fill the bus
+    slots = 2 * blocks
     if is_batch_invariant() or call.num_splits or capacity <= _UNSPLIT_KEYS:
         form = form._replace(segmented=True)
         segments = min(call.num_splits or ceil_div(processors, kv_heads), _MOST_SEGMENTS)
@@ -188,7 +204,7 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
         slots = count_requests(call.cu_seqlens_q, call.q) * kv_heads * parts if parts > 1 else 0
     results, part_jobs, part_count = _scratch(call, form, slots, 1)
     run(
-        narrow_kernel, (processors,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
+        narrow_kernel, (blocks,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
         part_jobs=part_jobs, part_count=part_count, least=0, most=most, segments=segments,
         num_warps=4, maxnreg=160,
     )  # fmt: skip
@@ -203,7 +219,7 @@ def choose_kernels(call: AttentionCall) -> tuple[int, int]:
     each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, _NARROW_ROWS // group)
     # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
     alike = call.cu_seqlens_q is None or (each * requests == tokens and not is_batch_invariant())
-    rows = _NARROW_ROWS // 2 if alike and each * group <= _NARROW_ROWS // 2 else _NARROW_ROWS
+    rows = min(padded(each * group, _LEAST_ROWS), _NARROW_ROWS) if alike else _NARROW_ROWS
     if call.qv is not None:
         return rows, FAR
     if (_is_fp8(call) and call.v.shape[3] < 128) or not _narrow_can_count(call):

@@ -20,9 +20,17 @@ class Form(NamedTuple):
     rows: int  # of a job. A row is a (token, query head) pair, so a group shares every key that is loaded
     keys: int  # of a step
     box: int  # keys that the copy engine fetches at a time, or 1 if it is not used
-    stages: int  # steps that shared memory holds
-    query_slots: int
+    query_slots: int  # the entries of each ring
+    key_slots: int
+    value_slots: int
+    pieces: int = 1  # entries that a step's values take, side by side
     segmented: bool = False  # see `shares`
+
+
+class Queries(NamedTuple):
+    cells: View
+    boxes: gl.tensor | None  # a descriptor of the same, if a tile is whole tokens
+    latent: View | None  # qv
 
 
 class Keys(NamedTuple):
@@ -48,4 +56,4 @@ class Results(NamedTuple):
     out: View
     lse: View | None
     parts: View  # fp32 [slots, rows, value_dim], written in their place by a job that has only some of the keys
-    part_logs: View  # their log-sum-exps, in base 2
+    part_logs: View  # their log-sum-exps in base 2, with the slots innermost

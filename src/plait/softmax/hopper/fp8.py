@@ -31,7 +31,7 @@ def widen_tile(raw: Ring, ring: Ring, slot: gl.tensor) -> None:
     WIDTH: gl.constexpr = raw.memory.shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [1, 1], [1, 0])
     for piece in range(raw.memory.shape[1] // _PASS):
-        strips = ()
+        strips: gl.tuple = ()
         for strip in gl.static_range(STRIPS):
             narrow = rows_of_strip(raw, 0, strip, piece, _PASS)
             for half in gl.static_range(WIDTH // 64):

@@ -8,15 +8,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from plait.core.hopper.primitives import column_index, prefetch_lines, start_copy, start_pointer_copy
-from plait.core.portable.views import View, at, fetch
-from plait.softmax.hopper.forms import Keys
+from plait.core.hopper.primitives import column_index, start_copy, start_pointer_copy
+from plait.core.portable.views import at, fetch
+from plait.softmax.hopper.forms import Keys, Queries
 from plait.softmax.hopper.fp8 import widen_tile
 from plait.softmax.hopper.jobs import Job, locate_rows
 from plait.softmax.hopper.rings import (
     Ring,
     Rings,
     acquire,
+    as_boxes,
     await_job,
     by_lane,
     read_job,
@@ -28,6 +29,7 @@ from plait.softmax.hopper.rings import (
 
 _LANES = gl.constexpr(32)
 _PASS = gl.constexpr(16)  # rows whose addresses a lane holds at a time
+_LEAD = gl.constexpr(3)  # steps before a job's end at which the next is claimed
 _ABSENT = gl.constexpr(-1)  # the page of a key that is not read
 
 
@@ -50,14 +52,15 @@ def _copy_rows(
     """Starts to copy a group of 32 rows, or a whole tile if it is smaller. Each lane knows where one row starts."""
     WIDTH: gl.constexpr = ring.memory.shape[2]
     LAYOUT: gl.constexpr = _copy_layout(WIDTH, ring.memory.dtype)
-    PASSES: gl.constexpr = min(_LANES, ring.memory.shape[1]) // _PASS
+    PASS: gl.constexpr = min(_PASS, ring.memory.shape[1])
+    PASSES: gl.constexpr = min(_LANES, ring.memory.shape[1]) // PASS
     addresses = gl.where(wanted, starts.to(gl.int64), 0)
     for turn in gl.static_range(PASSES):
-        shared = gl.gather(addresses, turn * _PASS + gl.arange(0, _PASS, gl.SliceLayout(1, LAYOUT)), 0)
+        shared = gl.gather(addresses, turn * PASS + gl.arange(0, PASS, gl.SliceLayout(1, LAYOUT)), 0)
         rows = gl.multiple_of(shared.to(starts.dtype), 16)[:, None]
         present = shared[:, None] != 0
         for strip in gl.static_range(DIM // WIDTH):
-            piece = rows_of_strip(ring, slot, FIRST_STRIP + strip, group * PASSES + turn, _PASS)
+            piece = rows_of_strip(ring, slot, FIRST_STRIP + strip, group * PASSES + turn, PASS)
             start_pointer_copy(piece, rows + (strip * WIDTH + column_index(WIDTH, LAYOUT)), present)
 
 
@@ -68,25 +71,40 @@ def _finish_copies(ring: Ring, slot: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_queries(rings: Rings, q: View, qv: View | None, F: gl.constexpr) -> None:
+def _copy_queries(ring: Ring, slot: gl.tensor, job: Job, first: gl.tensor, q: Queries, F: gl.constexpr) -> None:
+    for group in range((ring.memory.shape[1] + _LANES - 1) // _LANES):
+        token, head = locate_rows(job, first + group * _LANES + gl.arange(0, _LANES, by_lane()), F)
+        index = (job.row, job.start + token, head)
+        _copy_rows(ring, slot, group, at(q.cells, index), token < job.used, 0, F.dim)
+        if F.latent:
+            _copy_rows(ring, slot, group, at(q.latent, index), token < job.used, F.dim // 64, F.value_dim)
+    _finish_copies(ring, slot)
+
+
+@gluon.jit
+def fill_queries(rings: Rings, count: gl.tensor, q: Queries, F: gl.constexpr) -> None:
     ROWS: gl.constexpr = rings.q.memory.shape[1]
     TILES: gl.constexpr = F.rows // ROWS
+    job = read_job(rings.jobs, count)
+    for tile in range(TILES):
+        slot, first = reserve(rings.q, count * TILES + tile), tile * ROWS
+        if q.boxes is None or job.offset + first + ROWS > job.used * F.group:
+            _copy_queries(rings.q, slot, job, first, q, F)
+        else:
+            token, head = locate_rows(job, first, F)
+            ready = rings.q.ready.index(slot)
+            mbarrier.expect(ready, 2 * ROWS * F.dim)
+            strips = as_boxes(rings.q.memory, F.group)
+            for strip in gl.static_range(F.dim // 64):
+                piece = strips.index(slot * (F.dim // 64) + strip)
+                start_copy(q.boxes, [job.row, job.start + token, head, 64 * strip], ready, piece)
+
+
+@gluon.jit
+def load_queries(rings: Rings, q: Queries, F: gl.constexpr) -> None:
     count = 0
     while await_job(rings.jobs, count) > 0:
-        job = read_job(rings.jobs, count)
-        if TILES > 1:  # they may have to wait for a slot, and are needed soon after
-            for group in range(F.rows // _LANES):
-                token, head = locate_rows(job, group * _LANES + gl.arange(0, _LANES, by_lane()), F)
-                prefetch_lines(at(q, (job.row, job.start + token, head)), token < job.used, 2 * F.dim)
-        for tile in range(TILES):
-            slot = reserve(rings.q, count * TILES + tile)
-            for group in range((ROWS + _LANES - 1) // _LANES):
-                token, head = locate_rows(job, tile * ROWS + group * _LANES + gl.arange(0, _LANES, by_lane()), F)
-                index = (job.row, job.start + token, head)
-                _copy_rows(rings.q, slot, group, at(q, index), token < job.used, 0, F.dim)
-                if F.latent:
-                    _copy_rows(rings.q, slot, group, at(qv, index), token < job.used, F.dim // 64, F.value_dim)
-            _finish_copies(rings.q, slot)
+        fill_queries(rings, count, q, F)
         release(rings.jobs, count)
         count += 1
 
@@ -112,7 +130,7 @@ def _runs_of_keys(job: Job, first: gl.tensor, GROUP: gl.constexpr, F: gl.constex
 @gluon.jit
 def _look_up(x: Keys, job: Job, first: gl.tensor, F: gl.constexpr) -> gl.tuple:
     """The table's entry for each run of a step."""
-    entries = ()
+    entries: gl.tuple = ()
     if x.table is not None:
         for group in gl.static_range((F.keys // F.box + _LANES - 1) // _LANES):
             keys, seen = _runs_of_keys(job, first, group, F)
@@ -123,7 +141,8 @@ def _look_up(x: Keys, job: Job, first: gl.tensor, F: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _bound_pages(x: Keys, job: Job, first: gl.tensor, entries: gl.tuple, F: gl.constexpr) -> gl.tuple:
     """(the pages of a step's runs, whether the table names one that the cache lacks)"""
-    pages, missing = (), gl.zeros([_LANES], gl.int32, by_lane())
+    pages: gl.tuple = ()
+    missing = gl.zeros([_LANES], gl.int32, by_lane())
     for group in gl.static_range(len(entries)):
         seen = _runs_of_keys(job, first, group, F)[1]
         exists = (entries[group] >= 0) & (entries[group] < x.page_count)
@@ -168,18 +187,22 @@ def _locate_keys(x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, group: gl
 
 @gluon.jit
 def _fill_by_rows(
-    ring: Ring, count: gl.tensor, x: Keys, job: Job, first: gl.tensor, pages: gl.tuple, F: gl.constexpr
+    ring: Ring,
+    count: gl.tensor,
+    x: Keys,
+    job: Job,
+    first: gl.tensor,
+    pages: gl.tuple,
+    PIECES: gl.constexpr,
+    F: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2]
-    if F.latent and count >= F.stages:  # a step holds its slot so long that memory would idle
+    for piece in range(PIECES):
+        slot = reserve(ring, count * PIECES + piece)
         for group in range(F.keys // _LANES):
             starts, wanted = _locate_keys(x, job, first, pages, group, F)
-            prefetch_lines(starts, wanted, DIM * ring.memory.dtype.primitive_bitwidth // 8)
-    slot = reserve(ring, count)
-    for group in range(F.keys // _LANES):
-        starts, wanted = _locate_keys(x, job, first, pages, group, F)
-        _copy_rows(ring, slot, group, starts, wanted, 0, DIM)
-    _finish_copies(ring, slot)
+            _copy_rows(ring, slot, group, starts + piece * DIM, wanted, 0, DIM)
+        _finish_copies(ring, slot)
 
 
 @gluon.jit
@@ -191,16 +214,17 @@ def load_keys(
     VALUES: gl.constexpr,
     F: gl.constexpr,
 ) -> None:
-    """Steps go to `landing`, and on from there if the ring has a wider dtype. `hungry` hears when a job's last step is next."""
+    """Steps go to `landing`, and on from there if the ring has a wider dtype. `hungry` hears of each job's end."""
     ring = rings.v if VALUES else rings.k
     WIDENS: gl.constexpr = landing.memory.dtype != ring.memory.dtype
+    PIECES: gl.constexpr = F.pieces if VALUES else 1
     count, done = 0, 0
     while await_job(rings.jobs, count) > 0:
         job = read_job(rings.jobs, count)
         entries, spoiled = _look_up(x, job, job.key, F), job.broken
         for step in range(job.steps):
             if hungry is not None:
-                mbarrier.arrive(hungry, pred=step == job.steps - 1)
+                mbarrier.arrive(hungry, pred=step == gl.maximum(job.steps - _LEAD, 0))
             first, pages = job.key + step * F.keys, ()
             if x.table is not None:
                 pages, missing = _bound_pages(x, job, first, entries, F)
@@ -210,11 +234,11 @@ def load_keys(
             if VALUES:
                 rings.spoiled.index(slot_of(rings.jobs, count)).store(gl.full([1], spoiled, gl.int32, by_lane()))
             if x.boxes is None:
-                _fill_by_rows(landing, done, x, job, first, pages, F)
+                _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
             elif (first >= job.seen_first) & (first + F.keys <= job.seen_end):
                 _fill_by_boxes(landing, done, x, job, first, pages, F)
             else:
-                _fill_by_rows(landing, done, x, job, first, pages, F)
+                _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
             if x.boxes is not None:  # not sooner, as the copy engine's fence would wait for it
                 entries = _look_up(x, job, first + F.keys, F)
             if WIDENS:

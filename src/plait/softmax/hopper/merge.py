@@ -14,6 +14,7 @@ from plait.core.portable.views import at
 from plait.softmax.hopper.forms import Results
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Job, as_job, locate_rows
 
+MOST_PARTS = gl.constexpr(128)
 _PIECE = gl.constexpr(1024)  # numbers that a warp reads at once
 _WARPS = gl.constexpr(4)
 
@@ -37,15 +38,17 @@ def _merge_share(
     for first in range((helper * job.parts + job.part) * _WARPS, count, helpers * job.parts * _WARPS):
         pieces = first + axis_index(_WARPS, 0, LAYOUT)
         rows, columns = pieces // RUNS, pieces % RUNS * COLUMNS + axis_index(COLUMNS, 2, LAYOUT)
-        present, index = (parts < job.parts) & (pieces < count), (job.slot - job.part + parts, rows)
-        logs = gl.load(at(results.part_logs, index), present, -float("inf"))
-        partials = gl.load(at(results.parts, index) + columns, present, 0.0)
+        present, index = (parts < job.parts) & (pieces < count), (job.slot - job.part, rows)
+        token, head = locate_rows(job, rows, F)
+        cells = at(results.out, (job.row, job.start + token, head)) + columns
+        log_cells = at(results.part_logs, index) + parts
+        part_cells = at(results.parts, index) + columns + parts * (F.rows * F.value_dim)
+        follow_previous_kernel()
+        logs, partials = gl.load(log_cells, present, -float("inf")), gl.load(part_cells, present, 0.0)
         top = gl.max(logs, 1)[:, None, :]
         shares = gl.exp2(logs - gl.where(top == -float("inf"), 0.0, top))
         total = gl.sum(shares, 1)[:, None, :]
         mix = gl.sum(partials * shares, 1)[:, None, :] * gl.where(total == 0, 0.0, reciprocal(total))
-        token, head = locate_rows(job, rows, F)
-        cells = at(results.out, (job.row, job.start + token, head)) + columns
         gl.store(cells, mix.to(cells.dtype.element_ty), pieces < count)
         if results.lse is not None:
             lse = (top + gl.log2(total)) * LN_2
@@ -54,18 +57,21 @@ def _merge_share(
 
 @kernel
 def merge_kernel(part_jobs: gl.tensor, part_count: gl.tensor, results: Results, F: gl.constexpr) -> None:
-    follow_previous_kernel()
-
-    count = gl.load(part_count)
+    """The jobs are listed before this kernel may start, so it reads them while the one before is still at work."""
+    count = gl.load(part_count, cache_modifier=".cg")
     helpers = gl.maximum(gl.num_programs(0) // gl.maximum(count, 1), 1)
     for index in range(gl.program_id(0), count * helpers, gl.num_programs(0)):
-        fields = ()
+        fields: gl.tuple = ()
         for field in gl.static_range(FIELDS):
-            fields += (gl.load(part_jobs + index % count * RECORD + field),)
+            fields += (gl.load(part_jobs + index % count * RECORD + field, cache_modifier=".cg"),)
         job = as_job(fields)
         if job.parts > 32:
-            _merge_share(job, results, index // count, helpers, 256, F)
+            _merge_share(job, results, index // count, helpers, MOST_PARTS, F)
         elif job.parts > 4:
             _merge_share(job, results, index // count, helpers, 32, F)
-        elif job.parts > 1:
+        elif job.parts > 2:
             _merge_share(job, results, index // count, helpers, 4, F)
+        elif job.parts > 1:
+            _merge_share(job, results, index // count, helpers, 2, F)
+    if gl.program_id(0) == 0:  # even with nothing to merge, this kernel must not end first
+        follow_previous_kernel()

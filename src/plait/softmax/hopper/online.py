@@ -12,6 +12,7 @@ from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
 from plait.softmax.portable.spans import visible
 
 NO_SCORE = gl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
+_SLACK = gl.constexpr(2.0)
 
 
 @gluon.jit
@@ -38,6 +39,17 @@ def gain(scale: gl.tensor, scoring: Scoring) -> gl.tensor:
         return scale * LOG2_E
     else:
         return gl.full_like(scale, scoring.softcap * LOG2_E)
+
+
+@gluon.jit
+def raise_top(top: gl.tensor, highest: gl.tensor) -> gl.tuple:
+    """(the score that weights are taken against, what is kept of the earlier steps)
+
+    It moves only when a score exceeds it by _SLACK, so most steps rescale nothing. More slack would cost accuracy: a
+    score that stands out should become the top, as its weight of 1 is then not rounded.
+    """
+    new_top = gl.where(highest > top + _SLACK, highest, top)
+    return new_top, gl.exp2(top - new_top)
 
 
 @gluon.jit

@@ -55,7 +55,10 @@ def plan_kernel(
     most_parts: int,
     F: tl.constexpr,
 ) -> None:
-    batch, number = Batch(lengths, requests, tokens, kv_heads, capacity, left, right, least, tokens), tl.program_id(0) - 1
+    batch, number = (
+        Batch(lengths, requests, tokens, kv_heads, capacity, left, right, least, tokens),
+        tl.program_id(0) - 1,
+    )
     follow_previous_kernel()
 
     work, start, earliest = 0.0, 0, 0

@@ -23,7 +23,9 @@ class Ring(NamedTuple):
 
 class Rings(NamedTuple):
     jobs: Ring
-    spoiled: gl.shared_memory_descriptor  # for each job, whether its result is NaN. Final once its last values are ready
+    spoiled: (
+        gl.shared_memory_descriptor
+    )  # for each job, whether its result is NaN. Final once its last values are ready
     q: Ring
     k: Ring
     v: Ring
@@ -35,7 +37,7 @@ def strip_width(dim: int, dtype: gl.dtype) -> int:
 
 
 @gluon.jit
-def _ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def make_ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     ring = Ring(memory, allocate_barriers(SLOTS), allocate_barriers(SLOTS))
     set_barriers(ring.ready, 1)
     set_barriers(ring.empty, READERS)
@@ -48,13 +50,13 @@ def tile_ring(
 ) -> Ring:
     WIDTH: gl.constexpr = strip_width(DIM, DTYPE)
     LAYOUT: gl.constexpr = swizzled(WIDTH, DTYPE.primitive_bitwidth)
-    return _ring(gl.allocate_shared_memory(DTYPE, [SLOTS * DIM // WIDTH, ROWS, WIDTH], LAYOUT), SLOTS, READERS)
+    return make_ring(gl.allocate_shared_memory(DTYPE, [SLOTS * DIM // WIDTH, ROWS, WIDTH], LAYOUT), SLOTS, READERS)
 
 
 @gluon.jit
 def job_ring(READERS: gl.constexpr) -> gl.tuple:
     """(jobs, spoiled)"""
-    jobs = _ring(gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, RECORD], unswizzled(1)), _JOB_SLOTS, READERS)
+    jobs = make_ring(gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, RECORD], unswizzled(1)), _JOB_SLOTS, READERS)
     return jobs, gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, 1], unswizzled(1))
 
 
@@ -87,14 +89,22 @@ def acquire(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.arrive(ring.empty.index(slot_of(ring, count)), pred=wanted)
+def release(ring: Ring, count: gl.tensor) -> None:
+    mbarrier.arrive(ring.empty.index(slot_of(ring, count)))
 
 
 @gluon.jit
 def strip_of(ring: Ring, slot: gl.tensor, STRIP: gl.constexpr) -> gl.shared_memory_descriptor:
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
     return ring.memory.index(slot * STRIPS + STRIP)
+
+
+@gluon.jit
+def tile_of(ring: Ring, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    """All strips of a 16-bit tile, whose width must be a power of two."""
+    SLOTS: gl.constexpr = ring.ready.shape[0]
+    SHAPE: gl.constexpr = [SLOTS, ring.memory.shape[1], ring.memory.shape[0] // SLOTS * 64]
+    return reinterpret(ring.memory, ring.memory.dtype, SHAPE, swizzled(64)).index(slot)
 
 
 @gluon.jit
@@ -113,6 +123,13 @@ def rows_of_strip(
     else:
         pieces = reinterpret(ring.memory, DTYPE, [COUNT, ROWS, WIDTH], LAYOUT)
     return pieces.index((slot * STRIPS + STRIP) * PIECES + piece)
+
+
+@gluon.jit
+def as_boxes(memory: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Strips of 64 rows, with the four axes of q."""
+    COUNT: gl.constexpr = memory.numel // 4096
+    return reinterpret(memory, memory.dtype, [COUNT, 1, 64 // GROUP, GROUP, 64], swizzled(64, 16, 4))
 
 
 @gluon.constexpr_function
@@ -141,7 +158,7 @@ def read_job(jobs: Ring, count: gl.tensor) -> Job:
     """Loads only the fields that are used. To read a job again later takes fewer registers than to keep it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])
     record, fields = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT), gl.arange(0, RECORD, LAYOUT)
-    values = ()
+    values: gl.tuple = ()
     for field in gl.static_range(FIELDS):
         value = gl.sum(gl.where(fields == field, record, 0), 0)
         values += (uniform(value) if field < 4 else value,)

@@ -10,19 +10,22 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from plait.core.hopper.primitives import running_sum
+from plait.core.hopper.primitives import quotient, running_sum
 from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
 from plait.softmax.hopper.rings import Ring, by_lane, post_job, record_of
 
 SEGMENT_KEYS = gl.constexpr(512)  # at least, so that a partial result is a few percent of the bytes that it sums
 _LEAST_STRETCH = gl.constexpr(2)
+_FRACTION_BITS = gl.constexpr(7)
 _SCAN = gl.constexpr(128)
 
 
 class Stretch(NamedTuple):
     first: gl.tensor
-    size: gl.tensor
     end: gl.tensor
+    size: gl.tensor  # with `bits` binary places, so that tiles of one length are all cut alike
+    bits: gl.tensor
+    all_slots: gl.tensor
     # The request in which it starts.
     number: gl.tensor
     start: gl.tensor
@@ -84,20 +87,21 @@ def _latest(
 
 
 @gluon.jit
-def find_stretch(batch: Batch, segments: gl.tensor, part_count: gl.tensor, F: gl.constexpr) -> Stretch:
-    total, all_slots, earliest = 0, 0, 0
-    for first in range(-1, batch.requests + 1, _SCAN):
+def find_stretch(batch: Batch, segments: gl.tensor, F: gl.constexpr) -> Stretch:
+    FIRST: gl.constexpr = 0 if batch.lengths.cu_seqlens_q is None else -1
+    total, all_slots, earliest, block = 0, 0, 0, gl.program_id(0)
+    for first in range(FIRST, batch.requests - FIRST, _SCAN):
         some = _read_requests(batch, first, earliest, F)
         measures = (_extent(batch, some, F), _slots(batch, some, segments, F), some.start)
         extent, slots, earliest = gl.reduce(measures, 0, _sums)
         total, all_slots = total + extent, all_slots + slots
-    gl.store(part_count, 2 * gl.num_programs(0) if not F.segmented else all_slots, gl.program_id(0) == 0)
-    size = gl.maximum(gl.cdiv(total, gl.num_programs(0)), _LEAST_STRETCH)
-    own_first = gl.program_id(0) * size
+    bits = gl.where(total < 1 << 30 - _FRACTION_BITS, _FRACTION_BITS, 0)
+    size = gl.maximum(quotient((total << bits) + gl.num_programs(0) - 1, gl.num_programs(0)), _LEAST_STRETCH << bits)
+    own_first, own_end = block * size >> bits, gl.minimum((block + 1) * size >> bits, total)
 
     # Each round ends on the last request that starts no later than the stretch. The next round begins with it.
-    number, start, position, slot, first = -1, 0, 0, 0, -1 - _SCAN
-    while (number >= first + _SCAN - 1) & (number <= batch.requests):
+    number, start, position, slot, first = FIRST, 0, 0, 0, FIRST - _SCAN
+    while (number >= first + _SCAN - 1) & (number <= batch.requests) & (batch.requests > 1):
         first = number
         some = _read_requests(batch, first, start, F)
         extents, slots = _extent(batch, some, F), _slots(batch, some, segments, F)
@@ -112,15 +116,34 @@ def find_stretch(batch: Batch, segments: gl.tensor, part_count: gl.tensor, F: gl
             gl.where(reached, slots, 0),
         )
         number, start, position, slot = gl.reduce(candidates, 0, _latest)
-    return Stretch(own_first, size, gl.minimum(own_first + size, total), number, start, position, slot)
+    return Stretch(own_first, own_end, size, bits, all_slots, number, start, position, slot)
+
+
+@gluon.jit
+def _block_at(position: gl.tensor, stretch: Stretch) -> gl.tensor:
+    return quotient(((position + 1) << stretch.bits) - 1, stretch.size)
+
+
+@gluon.jit
+def _start_merge() -> None:
+    """Lets the next kernel start. What this warp has stored, it may read without waiting for this kernel's end."""
+    ASM: gl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(ASM, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def deal_jobs(
-    jobs: Ring, batch: Batch, stretch: Stretch, segments: gl.tensor, part_jobs: gl.tensor, F: gl.constexpr
+    jobs: Ring,
+    batch: Batch,
+    stretch: Stretch,
+    segments: gl.tensor,
+    part_jobs: gl.tensor,
+    part_count: gl.tensor,
+    F: gl.constexpr,
 ) -> None:
     """Posts the jobs of a stretch, and lists for the merge those that are parts."""
     fields, block = gl.arange(0, RECORD, by_lane()), gl.program_id(0)
+    gl.store(part_count, stretch.all_slots if F.segmented else 2 * gl.num_programs(0), block == 0)
     if not F.segmented:  # a block has at most one part that began before it, and one that goes on after it
         gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
     number, start, position, first_slot = stretch.number, stretch.start, stretch.position, stretch.slot
@@ -129,15 +152,15 @@ def deal_jobs(
         request = read_request(batch, number, start, F)
         live, extent = _live_tiles(batch, request, F), _extent(batch, request, F)
         while here < gl.minimum(position + extent, stretch.end):
-            index, steps = (here - position) // (request.steps + 1), request.steps
+            index, steps = quotient(here - position, request.steps + 1), request.steps
             tile_first = position + index * (steps + 1)
             after_tile = tile_first + steps + 1
             if index >= live:
                 index, steps, tile_first, after_tile = here - position - live * steps, 1, here, here + 1
             first_step = here - tile_first
             if not F.segmented:
-                first_block = tile_first // stretch.size
-                part, parts = block - first_block, (tile_first + steps - 1) // stretch.size - first_block + 1
+                first_block = _block_at(tile_first, stretch)
+                part, parts = block - first_block, _block_at(tile_first + steps - 1, stretch) - first_block + 1
                 end_step, slot = gl.minimum(stretch.end - tile_first, steps), first_block + block
                 entry, here = 2 * block + (part == 0).to(gl.int32), after_tile
             else:
@@ -146,7 +169,8 @@ def deal_jobs(
                 first_step, end_step, slot = part * size, part * size + size, first_slot + index * parts + part
                 entry, here = slot, gl.minimum(tile_first + end_step, after_tile)
             if (first_step < steps) & (tile_first + first_step < stretch.end):
-                tile, head = index // batch.kv_heads, index % batch.kv_heads
+                tile = quotient(index, batch.kv_heads)
+                head = index - tile * batch.kv_heads
                 record = record_of(make_job(batch, request, tile, head, first_step, end_step, slot, part, parts, F))
                 post_job(jobs, count, record)
                 gl.store(part_jobs + entry.to(gl.int64) * RECORD + fields, record, parts > 1)
@@ -155,4 +179,5 @@ def deal_jobs(
         if batch.lengths.cu_seqlens_q is not None:
             start += request.length
         number += 1
+    _start_merge()
     post_job(jobs, count, gl.zeros_like(fields))
