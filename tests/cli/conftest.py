@@ -39,7 +39,8 @@ def run(capsys, monkeypatch):
 
 @pytest.fixture
 def hopper_ops():
-    return ("delta_prefill", "delta_decode", "delta_verify", "delta_commit", "replay_flush") if ON_HOPPER else ()
+    delta = "delta_prefill", "delta_decode", "delta_verify", "delta_commit", "replay_flush"
+    return ("attention", "paged_attention", *delta) if ON_HOPPER else ()
 
 
 @pytest.fixture

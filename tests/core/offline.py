@@ -231,9 +231,10 @@ def fp8_cache():
     plait.paged_attention(k, *cache, k_scale=scale, v_scale=scale)
 
 
-def latent_decode():
+def latent_decode(heads=12, num_splits=1):
     v, k = empty(4, 64, 1, 576).split([512, 64], -1)
-    plait.paged_attention(empty(2, 1, 12, 64), k, v, index(2, 2), index(2), qv=empty(2, 1, 12, 512), num_splits=1)
+    q, qv = empty(2, 1, heads, 64), empty(2, 1, heads, 512)
+    plait.paged_attention(q, k, v, index(2, 64), index(2), qv=qv, num_splits=num_splits)
 
 
 def rotary(tokens, requests, interleaved=True):

@@ -14,7 +14,16 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import plait
-from tests.core.offline import decode_by_slot, delta_inputs, empty, fused_options, index, offline, ring_of
+from tests.core.offline import (
+    decode_by_slot,
+    delta_inputs,
+    empty,
+    fused_options,
+    index,
+    latent_decode,
+    offline,
+    ring_of,
+)
 
 WHOLE, SPLIT = 512, 4096  # tokens
 
@@ -51,6 +60,15 @@ def step(kind, ring=False, fused=False, slots=True, pool_dtype=torch.float32, dr
     plait.delta_commit(pool, verified, index(requests), conv_state=options["conv"].state if fused else None, **memory)
 
 
+def paged(queries, page, dtype=torch.bfloat16, heads=16, requests=2, width=256, **options):
+    q, cache = empty(requests, queries, heads, 256), empty(64, page, 2, 256, dtype=dtype)
+    plait.paged_attention(q, cache, cache, index(requests, width), index(requests), causal=True, **options)
+
+
+def dense_attention():
+    plait.attention(empty(2, 2048, 8, 192), empty(2, 2048, 8, 192), empty(2, 2048, 8, 128), causal=True)
+
+
 # A kernel takes long to compile, so the rarer options share a case.
 CASES = {
     "gdn, split": lambda: prefill("gdn", SPLIT),
@@ -65,6 +83,12 @@ CASES = {
     "fused step on a ring": lambda: step("bounded kda", ring=True, fused=True),
     "chain, bf16, no slots": lambda: step("gdn", slots=False, pool_dtype=torch.bfloat16, drafts=4),
     "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True, requests=40),
+    "dense attention": dense_attention,
+    "paged prefill, fp8, every option": lambda: paged(
+        512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True
+    ),
+    "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, num_splits=4),
+    "latent decode": lambda: latent_decode(32, num_splits=None),
 }
 
 
@@ -94,12 +118,15 @@ def usage_by_case(launched, labels):
 
 
 def compiled_after_warm_up(launched):
-    """Warms up on one batch that is split, and then changes the lengths, the batch size and the head counts."""
+    """Warms up on batches that are split, and then changes the lengths, the batch size and the head counts."""
     prefill("gdn", SPLIT)
+    paged(1, 16)
+    paged(512, 16)
     warm = {kernel.hash for kernel in launched}
     launched.clear()
     for step in range(32):
         prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
+        paged(1 + step % 2 * 5 * step, 16, requests=1 + step % 17, width=65 + 5 * step**2)
     return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
 
 

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import plait
 from plait import reference
 from plait.softmax.options import FAR
+from tests.layouts import same_bits
 from tests.softmax import cases
 from tests.softmax.cases import assert_matches, every_option, in_fp8, run
 from tests.support import ON_HOPPER, assert_close, ints, randn
@@ -55,6 +56,36 @@ def test_packed(either_kernel, dim, value_dim):
     check(cases.packed([700, 3], [400, 2000], 6, 2, dim, value_dim) | {"window": (150, 70)})
 
 
+@pytest.mark.parametrize(("group", "dim", "dtype"), [(1, 192, torch.bfloat16), (8, 256, torch.float16), (8, 64, None)])
+def test_whole_tiles_touch_only_their_own_rows(group, dim, dtype):
+    """With these groups the copy engine moves queries and outputs. Without a dtype the output is fp32."""
+    value_dim = 128 if dim == 192 else dim
+    case = cases.packed([300, 64, 0, 129], [300, 700, 9, 100], 2 * group, 2, dim, value_dim, dtype or torch.bfloat16)
+    case |= {"seqused_q": ints([290, 64, 0, 5]), "causal": True}
+    case["q"][290:300] = torch.nan
+    buffer = torch.full((500, 2 * group + 1, value_dim + 16), 7.0, dtype=dtype, device="cuda")
+    check(case, out=buffer[:493, :-1, :value_dim])
+    buffer[:493, :-1, :value_dim] = 7.0
+    assert (buffer == 7.0).all()
+
+
+def test_a_graph_of_calls_that_reuse_their_scratch():
+    """The merge starts before its parts are written, and must not take those of the call before."""
+    case, lengths = (
+        cases.decode([6000] * 3, 8, 128),
+        [ints([6000 >> shift, 5 + 900 * shift, 300]) for shift in range(6)],
+    )
+    expected = [run(case | {"cache_seqlens": used}, reference) for used in lengths]
+    run(case)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [run(case | {"cache_seqlens": used}) for used in lengths * 3]
+    for _ in range(5):
+        graph.replay()
+        for result, wanted in zip(results, expected * 3, strict=True):
+            assert_matches(result, wanted)
+
+
 @pytest.mark.parametrize(("page_size", "dim"), [(1, 256), (16, 256), (64, 128), (528, 128), (784, 256), (24, 64)])
 def test_paged_with_every_option(either_kernel, page_size, dim):
     for lengths in batches():
@@ -80,6 +111,17 @@ def test_latent(heads, fp8):
     for lengths in (([1] * 3, [5000, 0, 70]), ([1] * 150, range(1, 600, 4)), ([4, 9, 1], [900, 9, 300])):
         case = cases.latent(*lengths, heads) | {"causal": True}
         check(in_fp8(case, (1,)) if fp8 else case)
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(8, 4), (6, 2), (96, 1)])
+def test_a_requests_bits_do_not_depend_on_the_rows_of_a_tile(heads, queries):
+    """A batch with one token for each request gets smaller tiles than the request alone."""
+    case = cases.paged([queries, 0, 0, 0][:queries], [5000, 9, 9, 9][:queries], heads, 128, kv_heads=1)
+    alone = case | {"cu_seqlens_q": ints([0, queries]), "causal": True}
+    alone |= {name: case[name][:1] for name in ("page_table", "cache_seqlens")}
+    with plait.batch_invariant():
+        check(alone)
+        assert same_bits(run(case | {"causal": True})[0], run(alone)[0])
 
 
 @pytest.mark.parametrize("num_splits", [None, 1, 5])

@@ -22,10 +22,16 @@ def untested_triton() -> str | None:
     return None if ".".join(triton.__version__.split(".")[:2]) in TESTED_TRITON else str(triton.__version__)
 
 
+def normal_source(seed: int = 0) -> Callable[..., Tensor]:
+    """For samples. The caller's random numbers must not move."""
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
 def variant_of(call: Any) -> Hashable:
     """What picks the kernels that a call compiles. No length or batch size is part of it."""
     fields = tuple((x.dtype, x.dim()) if isinstance(x, Tensor) else x for x in call)
-    return call[0].device, is_batch_invariant(), fields
+    return call[0].device, is_batch_invariant(), fields, getattr(call, "compiled_sizes", ())
 
 
 def _root_cause(error: BaseException) -> str:

@@ -3,12 +3,13 @@
 Each has the options, dtypes and optional tensors of a given call, so that it runs the same kernels.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plait.core.trial import normal_source
 from plait.delta.calls import CommitCall, DecodeCall, PrefillCall, VerifyCall, chunk_count
 
 # The first request is long enough to be split. The larger batch leaves a head only one block.
@@ -16,11 +17,6 @@ _BATCHES = ((3600, 1, 70), (3600, 1, 70) + (3,) * 64)
 _HEADS = 2
 _DECODE_BATCHES = (2, 160)  # they get different kernels
 _DRAFTING_REQUESTS = 8
-
-
-def _normal_source(seed: int = 0) -> Callable[..., Tensor]:
-    generator = torch.Generator().manual_seed(seed)  # the caller's random numbers must not move
-    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 def _fields_like(call: PrefillCall | DecodeCall | VerifyCall | CommitCall, values: dict[str, Tensor]) -> dict[str, Any]:
@@ -35,7 +31,7 @@ def prefills_like(call: PrefillCall) -> Iterator[PrefillCall]:
 
 
 def _prefill_like(call: PrefillCall, lengths: tuple[int, ...]) -> PrefillCall:
-    normal = _normal_source()
+    normal = normal_source()
 
     def cpu(*values: float) -> Tensor:
         return torch.tensor(values, device="cpu")
@@ -69,7 +65,7 @@ def _prefill_like(call: PrefillCall, lengths: tuple[int, ...]) -> PrefillCall:
 
 def _memory(call: DecodeCall | VerifyCall | CommitCall, requests: int, room: int) -> dict[str, Tensor]:
     """Pools, rings and drafts with the call's sizes, but for few heads, and as many value heads to a key head."""
-    normal, numbers = _normal_source(), torch.arange(requests, device="cpu")
+    normal, numbers = normal_source(), torch.arange(requests, device="cpu")
     keys, decays = (
         next(x for name in names if (x := getattr(call, name, None)) is not None)
         for names in (("drafts_k", "ring_k", "k"), ("drafts_g", "ring_g", "g"))
@@ -97,7 +93,7 @@ def _memory(call: DecodeCall | VerifyCall | CommitCall, requests: int, room: int
 
 
 def _layer_inputs(call: DecodeCall | VerifyCall, memory: dict[str, Tensor], *tokens: int) -> dict[str, Tensor]:
-    normal = _normal_source(seed=1)
+    normal = normal_source(seed=1)
     (_, heads, value_dim, key_dim), key_heads = memory["state"].shape, memory["ring_k"].shape[1]
     channels, width = memory["ring_g"].shape[3:], 1 if call.conv_weight_q is None else call.conv_weight_q.shape[1]
     g, beta = normal(*tokens, heads, *channels) - 2, normal(*tokens, heads)

@@ -31,6 +31,12 @@ class AttentionCall(NamedTuple):
     chunk: int  # 0 for none
     num_splits: int  # 0 to let the backend choose
 
+    @property
+    def compiled_sizes(self) -> tuple[int, ...]:
+        """The query heads of a KV head, both head sizes, and the page size if a request can have several pages."""
+        paged = self.page_table is not None and self.page_table.shape[1] > 1
+        return self.q.shape[2] // self.k.shape[2], self.q.shape[3], self.v.shape[3], self.k.shape[1] if paged else 0
+
 
 class MergeCall(NamedTuple):
     outs: Tensor  # [parts, batch, tokens, heads, dim]

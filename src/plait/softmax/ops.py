@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from plait.core.checks import INDICES, Dims
 from plait.core.op import Op
 from plait.core.shortcut import shortcut
-from plait.softmax import checks, eager, indices
+from plait.softmax import checks, eager, indices, samples
 from plait.softmax.calls import AppendCall, AttentionCall, MergeCall
 from plait.softmax.options import E4M3, AttentionOptions, PagedOptions, SignedWindow, Window
 
@@ -23,6 +23,7 @@ _ATTENTION = Op(
     eager=eager.attention,
     portable="plait.softmax.portable.attention",
     hopper="plait.softmax.hopper.attention",
+    samples=samples.attentions_like,
     check_values=indices.check_attention,
 )
 _APPEND = Op(

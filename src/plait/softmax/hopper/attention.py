@@ -19,7 +19,7 @@ from plait.softmax.hopper.jobs import RECORD
 from plait.softmax.hopper.merge import MOST_PARTS, merge_kernel
 from plait.softmax.hopper.narrow import narrow_kernel
 from plait.softmax.hopper.plan import LEAST_PART, PART_COUNT, WRITTEN_TOGETHER, plan_kernel
-from plait.softmax.hopper.shares import SEGMENT_KEYS
+from plait.softmax.hopper.shares import CUT_ROWS, SEGMENT_KEYS
 from plait.softmax.hopper.wide import wide_kernel
 from plait.softmax.options import FAR
 from plait.softmax.portable.spans import Lengths
@@ -72,23 +72,28 @@ def _narrow_can_count(call: AttentionCall) -> bool:
 
 
 def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]) -> Form:
-    table = call.page_table
-    page_size = None if table is None else call.k.shape[1] if table.shape[1] > 1 else 0
-    sizes = _group(call), call.q.shape[3], call.v.shape[3]
-    return Form(*sizes, call.qv is not None, _is_fp8(call), call.chunk, page_size, rows, keys, 1, *slots)
+    group, dim, value_dim, page_size = call.compiled_sizes
+    paging = None if call.page_table is None else page_size
+    return Form(group, dim, value_dim, call.qv is not None, _is_fp8(call), call.chunk, paging, rows, keys, 1, *slots)
 
 
 def _wide_form(call: AttentionCall) -> Form:
-    """128 keys a step, if their scores fit in registers beside the output. Values come first for spare memory."""
-    dim, value_dim = call.q.shape[3], call.v.shape[3]
-    keys = 64 if value_dim > 128 or _is_fp8(call) else 128
-    queries, values, outbox = _WIDE_ROWS * dim, 2 * keys * value_dim, _WIDE_ROWS * value_dim  # bytes of an entry
-    spare = _TILE_MEMORY - keys * (dim + value_dim) * (4 + _is_fp8(call)) - 2 * queries - outbox
-    more_values = min(spare // values, 1)
-    more_queries = min((spare - more_values * values) // queries, 2)
+    """128 keys a step, if they fit. Spare memory goes to an outbox, then to values, and then to queries."""
+    dim, value_dim, fp8 = call.q.shape[3], call.v.shape[3], _is_fp8(call)
+    query_bytes, key_bytes = _WIDE_ROWS * dim, (dim + value_dim) * (4 + fp8)  # a group's, and a key's in two slots
+    keys = 128 if 128 * key_bytes + 2 * query_bytes <= _TILE_MEMORY else 64
+    spare, extras = _TILE_MEMORY - keys * key_bytes - 2 * query_bytes, []
+    for size, most in (
+        (_WIDE_ROWS * value_dim, call.out.dtype != torch.float32),
+        (2 * keys * value_dim, 1),
+        (query_bytes, 2),
+    ):
+        extras.append(min(spare // size, most))
+        spare -= extras[-1] * size
+    outbox, more_values, more_queries = extras
     form = _form(call, _WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
-    box = math.gcd(keys, form.page_size or 0)  # what a step and a page are sure to share
-    return form._replace(box=box) if box >= _LEAST_BOX else form
+    box = math.gcd(keys // (1 + fp8), form.page_size or 0)  # what a load and a page are sure to share
+    return form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
 
 
 def _narrow_form(call: AttentionCall, rows: int) -> Form:
@@ -110,7 +115,7 @@ def _key_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
 
 
 def _row_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
-    if 64 % form.group or x.element_size() != 2:
+    if 64 % form.group:
         return None
     return TensorDescriptor.from_tensor(x, [1, 64 // form.group, form.group, 64], gl.NVMMASharedLayout(128, 16, 4))
 
@@ -181,8 +186,12 @@ def _launch_wide(call: AttentionCall, least: int) -> None:
         plan_kernel, grid, device, plan, part_jobs,
         **_batch(call), least=least, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
     )  # fmt: skip
-    boxes = {f"{name}_boxes": _key_boxes(getattr(call, name), form) for name in ("k", "v")}
-    boxes |= {f"{name}_boxes": _row_boxes(getattr(call, name), form) for name in ("q", "out")}
+    boxes = {
+        "q_boxes": _row_boxes(call.q, form),
+        "k_boxes": _key_boxes(call.k, form),
+        "v_boxes": _key_boxes(call.v, form),
+        "out_boxes": _row_boxes(call.out, form) if form.outbox else None,
+    }
     run(
         wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=results, plan=plan,
         num_warps=4,
@@ -201,7 +210,9 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
         form = form._replace(segmented=True)
         segments = min(call.num_splits or ceil_div(processors, kv_heads), _MOST_SEGMENTS)
         parts = min(segments, ceil_div(capacity + (call.first_key is not None) * form.keys, SEGMENT_KEYS.value))
-        slots = count_requests(call.cu_seqlens_q, call.q) * kv_heads * parts if parts > 1 else 0
+        tiles = count_requests(call.cu_seqlens_q, call.q) * ceil_div(max(CUT_ROWS.value, form.group), rows)
+        tiles = min(tiles, count_tiles(call.cu_seqlens_q, call.q, rows, form.group))
+        slots = tiles * kv_heads * parts if parts > 1 else 0
     results, part_jobs, part_count = _scratch(call, form, slots, 1)
     run(
         narrow_kernel, (blocks,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
@@ -218,13 +229,13 @@ def choose_kernels(call: AttentionCall) -> tuple[int, int]:
     group, requests = _group(call), count_requests(call.cu_seqlens_q, call.q)
     each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, _NARROW_ROWS // group)
     # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
-    alike = call.cu_seqlens_q is None or (each * requests == tokens and not is_batch_invariant())
+    alike = call.cu_seqlens_q is None or each * requests == tokens
     rows = min(padded(each * group, _LEAST_ROWS), _NARROW_ROWS) if alike else _NARROW_ROWS
     if call.qv is not None:
         return rows, FAR
     if (_is_fp8(call) and call.v.shape[3] < 128) or not _narrow_can_count(call):
         return rows, -1
-    if alike and each <= short:
+    if alike and each <= short and (call.cu_seqlens_q is None or tokens <= short or not is_batch_invariant()):
         return rows, FAR
     # The wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch.
     ragged = call.cu_seqlens_q is not None or call.seqused_q is not None

@@ -23,6 +23,7 @@ class Form(NamedTuple):
     query_slots: int  # the entries of each ring
     key_slots: int
     value_slots: int
+    outbox: bool = False  # whether shared memory has room for one
     pieces: int = 1  # entries that a step's values take, side by side
     segmented: bool = False  # see `shares`
 

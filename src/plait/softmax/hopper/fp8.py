@@ -11,7 +11,7 @@ from plait.core.hopper.primitives import reinterpret, swizzled, sync_warps
 from plait.core.portable.views import View, fetch
 from plait.softmax.hopper.forms import Scoring
 from plait.softmax.hopper.jobs import Job
-from plait.softmax.hopper.rings import Ring, rows_of_strip, strip_of
+from plait.softmax.hopper.rings import Ring, acquire, release, reserve, rows_of_strip, strip_of
 
 _PASS = gl.constexpr(16)
 
@@ -25,21 +25,25 @@ def cache_scale(scales: View | None, job: Job) -> gl.tensor:
 
 
 @gluon.jit
-def widen_tile(raw: Ring, ring: Ring, slot: gl.tensor) -> None:
-    """One warp turns the tile in `raw` into an entry of `ring`."""
-    STRIPS: gl.constexpr = raw.memory.shape[0]
+def widen_half(raw: Ring, ring: Ring, count: gl.tensor) -> None:
+    """One warp turns an entry of `raw` into half an entry of `ring`."""
+    STRIPS: gl.constexpr = raw.memory.shape[0] // raw.ready.shape[0]
+    PASSES: gl.constexpr = raw.memory.shape[1] // _PASS
     WIDTH: gl.constexpr = raw.memory.shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [1, 1], [1, 0])
-    for piece in range(raw.memory.shape[1] // _PASS):
+    raw_slot, slot = acquire(raw, count), reserve(ring, count >> 1)
+    for piece in range(PASSES):
         strips: gl.tuple = ()
         for strip in gl.static_range(STRIPS):
-            narrow = rows_of_strip(raw, 0, strip, piece, _PASS)
+            narrow = rows_of_strip(raw, raw_slot, strip, piece, _PASS)
             for half in gl.static_range(WIDTH // 64):
                 strips += (narrow.slice(64 * half, 64, dim=1).load(LAYOUT),)
         for strip in gl.static_range(len(strips)):
-            rows_of_strip(ring, slot, strip, piece, _PASS).store(strips[strip].to(gl.float16))
-    fence_async_shared()
-    mbarrier.arrive(ring.ready.index(slot))
+            rows_of_strip(ring, slot, strip, (count & 1) * PASSES + piece, _PASS).store(strips[strip].to(gl.float16))
+    release(raw, count)
+    if count & 1 != 0:
+        fence_async_shared()
+        mbarrier.arrive(ring.ready.index(slot))
 
 
 @gluon.jit

@@ -10,13 +10,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from plait.core.hopper.primitives import column_index, start_copy, start_pointer_copy
 from plait.core.portable.views import at, fetch
-from plait.softmax.hopper.forms import Keys, Queries
-from plait.softmax.hopper.fp8 import widen_tile
+from plait.softmax.hopper.forms import Form, Keys, Queries
+from plait.softmax.hopper.fp8 import widen_half
 from plait.softmax.hopper.jobs import Job, locate_rows
 from plait.softmax.hopper.rings import (
     Ring,
     Rings,
-    acquire,
     as_boxes,
     await_job,
     by_lane,
@@ -205,6 +204,11 @@ def _fill_by_rows(
         _finish_copies(ring, slot)
 
 
+@gluon.constexpr_function
+def _with_keys(form: Form, keys: int) -> Form:
+    return form._replace(keys=keys)
+
+
 @gluon.jit
 def load_keys(
     rings: Rings,
@@ -212,19 +216,23 @@ def load_keys(
     landing: Ring,
     hungry: gl.shared_memory_descriptor | None,
     VALUES: gl.constexpr,
-    F: gl.constexpr,
+    FORM: gl.constexpr,
 ) -> None:
-    """Steps go to `landing`, and on from there if the ring has a wider dtype. `hungry` hears of each job's end."""
+    """Steps go to `landing`. If the ring has a wider dtype they land in halves, and each is widened as the next comes.
+
+    `hungry` hears when a job nears its end.
+    """
     ring = rings.v if VALUES else rings.k
-    WIDENS: gl.constexpr = landing.memory.dtype != ring.memory.dtype
+    SPLIT: gl.constexpr = ring.memory.shape[1] // landing.memory.shape[1]
+    F: gl.constexpr = _with_keys(FORM, landing.memory.shape[1])
     PIECES: gl.constexpr = F.pieces if VALUES else 1
     count, done = 0, 0
     while await_job(rings.jobs, count) > 0:
         job = read_job(rings.jobs, count)
         entries, spoiled = _look_up(x, job, job.key, F), job.broken
-        for step in range(job.steps):
+        for step in range(job.steps * SPLIT):
             if hungry is not None:
-                mbarrier.arrive(hungry, pred=step == gl.maximum(job.steps - _LEAD, 0))
+                mbarrier.arrive(hungry, pred=step == gl.maximum(job.steps - _LEAD, 0) * SPLIT)
             first, pages = job.key + step * F.keys, ()
             if x.table is not None:
                 pages, missing = _bound_pages(x, job, first, entries, F)
@@ -241,10 +249,10 @@ def load_keys(
                 _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
             if x.boxes is not None:  # not sooner, as the copy engine's fence would wait for it
                 entries = _look_up(x, job, first + F.keys, F)
-            if WIDENS:
-                acquire(landing, done)
-                widen_tile(landing, ring, reserve(ring, done))
-                release(landing, done)
+            if SPLIT > 1 and done > 0:
+                widen_half(landing, ring, done - 1)
             done += 1
         release(rings.jobs, count)
         count += 1
+    if SPLIT > 1 and done > 0:
+        widen_half(landing, ring, done - 1)

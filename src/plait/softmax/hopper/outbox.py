@@ -4,6 +4,8 @@ A processor stores about 32 bytes a cycle, and a group that stored its own rows 
 two groups use the tile in turn, each with barriers of its own.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
@@ -17,8 +19,13 @@ from plait.softmax.hopper.rings import Ring, acquire, as_boxes, make_ring, relea
 _ROWS = gl.constexpr(64)
 
 
+class Outbox(NamedTuple):
+    ring: Ring | None
+    boxes: gl.tensor | None  # a descriptor of `out`, if a tile is whole tokens
+
+
 @gluon.jit
-def allocate_outbox(DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> Ring:
+def outbox_ring(DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> Ring:
     return make_ring(gl.allocate_shared_memory(DTYPE, [_ROWS, COLUMNS], swizzled(COLUMNS)), 2, 1)
 
 
@@ -39,33 +46,36 @@ def _store_rows(
 
 
 @gluon.jit
-def post_rows(
-    outbox: Ring, tile: gl.tensor, out: gl.tensor, job: Job, results: Results, BOXED: gl.constexpr, F: gl.constexpr
-) -> None:
+def post_rows(outbox: Outbox, tile: gl.tensor, out: gl.tensor, job: Job, results: Results, F: gl.constexpr) -> None:
     """The group itself stores what the copy engine cannot: fp32, and tiles that are not whole tokens of the request."""
     RUNS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    reserve(outbox, tile + 1)  # passes once the tile before this one has left
+    if outbox.ring is not None:
+        reserve(outbox.ring, tile + 1)  # passes once the tile before this one has left
     if job.slot != WHOLE:
         _store_rows(out, tile, job, results, True, F)
-    elif results.out.base.dtype.element_ty == gl.float32:
-        _store_rows(out, tile, job, results, False, F)
+    elif outbox.ring is None:
+        _store_rows(out.to(results.out.base.dtype.element_ty), tile, job, results, False, F)
     else:
-        outbox.memory.store(out.to(outbox.memory.dtype))
-        if BOXED and _is_whole_box(job, tile, F):
+        outbox.ring.memory.store(out.to(outbox.ring.memory.dtype))
+        if outbox.boxes is not None and _is_whole_box(job, tile, F):
             fence_async_shared()
         else:
-            _store_rows(outbox.memory.load(RUNS), tile, job, results, False, F)
-    mbarrier.arrive(outbox.ready.index(slot_of(outbox, tile)))
+            _store_rows(outbox.ring.memory.load(RUNS), tile, job, results, False, F)
+    if outbox.ring is not None:
+        mbarrier.arrive(outbox.ring.ready.index(slot_of(outbox.ring, tile)))
 
 
 @gluon.jit
-def send_rows(outbox: Ring, tile: gl.tensor, job: Job, boxes: gl.tensor | None, F: gl.constexpr) -> None:
-    acquire(outbox, tile)
-    if boxes is not None:
-        if _is_whole_box(job, tile, F):
-            token, head = locate_rows(job, tile % 2 * _ROWS, F)
-            strips = as_boxes(outbox.memory, F.group)
-            for strip in gl.static_range(F.value_dim // 64):
-                start_store(boxes, [job.row, job.start + token, head, 64 * strip], strips.index(strip))
-            tma.store_wait(0)
-    release(outbox, tile)
+def send_rows(outbox: Outbox, count: gl.tensor, job: Job, F: gl.constexpr) -> None:
+    """One warp sends off what both groups post of a job."""
+    if outbox.ring is not None:
+        for tile in range(2 * count, 2 * count + 2):
+            acquire(outbox.ring, tile)
+            if outbox.boxes is not None:
+                if _is_whole_box(job, tile, F):
+                    token, head = locate_rows(job, tile % 2 * _ROWS, F)
+                    strips = as_boxes(outbox.ring.memory, F.group)
+                    for strip in gl.static_range(F.value_dim // 64):
+                        start_store(outbox.boxes, [job.row, job.start + token, head, 64 * strip], strips.index(strip))
+                    tma.store_wait(0)
+            release(outbox.ring, tile)

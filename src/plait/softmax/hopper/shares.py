@@ -14,7 +14,9 @@ from plait.core.hopper.primitives import quotient, running_sum
 from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
 from plait.softmax.hopper.rings import Ring, by_lane, post_job, record_of
 
-SEGMENT_KEYS = gl.constexpr(512)  # at least, so that a partial result is a few percent of the bytes that it sums
+CUT_ROWS = gl.constexpr(32)  # a request is cut into segments if it has at most so many rows, or a single query
+SEGMENT_KEYS = gl.constexpr(512)  # in a segment, or up to 4 times as many if that is needed for _THRIFT
+_THRIFT = gl.constexpr(128)  # bytes of keys and values for each byte of a partial result
 _LEAST_STRETCH = gl.constexpr(2)
 _FRACTION_BITS = gl.constexpr(7)
 _SCAN = gl.constexpr(128)
@@ -51,9 +53,17 @@ def _extent(batch: Batch, request: Request, F: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _segment_steps(request: Request, segments: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    """Only a request of a single tile is cut, which bounds the partial results."""
-    steps = gl.maximum(gl.cdiv(request.steps, segments), SEGMENT_KEYS // F.keys)
-    return gl.where(request.used * F.group <= F.rows, steps, request.steps)
+    """Only a request of few rows is cut, which bounds the partial results."""
+    KEY_BYTES: gl.constexpr = (F.dim + F.value_dim) * (1 if F.fp8 else 2)
+    rows = gl.minimum(request.used, CUT_ROWS) * F.group
+    keys = gl.minimum(gl.maximum(rows * (4 * F.value_dim * _THRIFT // KEY_BYTES), SEGMENT_KEYS), 4 * SEGMENT_KEYS)
+    size = quotient(keys, F.keys)
+    parts = gl.minimum(gl.maximum(quotient(request.steps + size // 2, size), 1), segments)
+    return gl.where(
+        (request.used == 1) | (request.used <= CUT_ROWS // F.group),
+        quotient(request.steps + parts - 1, parts),
+        request.steps,
+    )
 
 
 @gluon.jit

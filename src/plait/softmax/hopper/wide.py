@@ -32,7 +32,7 @@ from plait.softmax.hopper.fp8 import as_halves, halve_queries
 from plait.softmax.hopper.jobs import RECORD
 from plait.softmax.hopper.loads import fill_queries, load_keys
 from plait.softmax.hopper.online import NO_SCORE, finish_rows, seen_by_rows
-from plait.softmax.hopper.outbox import allocate_outbox, post_rows, send_rows
+from plait.softmax.hopper.outbox import Outbox, outbox_ring, post_rows, send_rows
 from plait.softmax.hopper.plan import JOB_COUNT, NEXT_JOB
 from plait.softmax.hopper.rings import (
     Ring,
@@ -75,13 +75,7 @@ def _start_mix(pairs: gl.tensor, values: Ring, slot: gl.tensor, mix: gl.tensor, 
 
 @gluon.jit
 def _attend(
-    rings: Rings,
-    outbox: Ring,
-    scoring: Scoring,
-    results: Results,
-    GROUP: gl.constexpr,
-    BOXED: gl.constexpr,
-    F: gl.constexpr,
+    rings: Rings, outbox: Outbox, scoring: Scoring, results: Results, GROUP: gl.constexpr, F: gl.constexpr
 ) -> None:
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(F.keys))
     MIX: gl.constexpr = accumulator(F.value_dim)
@@ -126,12 +120,12 @@ def _attend(
         mix = warpgroup_mma_wait(0, deps=[mix])
         release(rings.v, done - 1)
         release(rings.jobs, count)
-        post_rows(outbox, own_tile, mix * relabel(factor, gl.SliceLayout(1, MIX))[:, None], job, results, BOXED, F)
+        post_rows(outbox, own_tile, mix * relabel(factor, gl.SliceLayout(1, MIX))[:, None], job, results, F)
         count, done = uniform(count + 1), uniform(done)
 
 
 @gluon.jit
-def _move_rows(rings: Rings, outbox: Ring, q: Queries, out_boxes: gl.tensor | None, F: gl.constexpr) -> None:
+def _move_rows(rings: Rings, outbox: Outbox, q: Queries, F: gl.constexpr) -> None:
     """Loads a job's queries, and then stores the outputs of the job before."""
     count, steps = 0, 1
     while steps > 0:
@@ -139,8 +133,7 @@ def _move_rows(rings: Rings, outbox: Ring, q: Queries, out_boxes: gl.tensor | No
         if steps > 0:
             fill_queries(rings, count, q, F)
         if count > 0:
-            for tile in range(2 * count - 2, 2 * count):
-                send_rows(outbox, tile, read_job(rings.jobs, count - 1), out_boxes, F)
+            send_rows(outbox, count - 1, read_job(rings.jobs, count - 1), F)
             release(rings.jobs, count - 1)
         count += 1
 
@@ -183,8 +176,7 @@ def wide_kernel(
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if F.fp8 else CACHE
-    LOADER: gl.constexpr = 40 if F.value_dim > 128 else 72  # registers
-    BOXED: gl.constexpr = out_boxes is not None
+    LOADER: gl.constexpr = 56 if F.value_dim > 128 else 72  # registers
     jobs, spoiled = job_ring(5)
     rings = Rings(
         jobs,
@@ -193,9 +185,9 @@ def wide_kernel(
         tile_ring(DTYPE, F.key_slots, F.keys, F.dim, 2),
         tile_ring(DTYPE, F.value_slots, F.keys, F.value_dim, 2),
     )
-    raw_keys = tile_ring(CACHE, 1, F.keys, F.dim, 1) if F.fp8 else rings.k
-    raw_values = tile_ring(CACHE, 1, F.keys, F.value_dim, 1) if F.fp8 else rings.v
-    outbox = allocate_outbox(q.base.dtype.element_ty, F.value_dim)
+    raw_keys = tile_ring(CACHE, 2, F.keys // 2, F.dim, 1) if F.fp8 else rings.k
+    raw_values = tile_ring(CACHE, 2, F.keys // 2, F.value_dim, 1) if F.fp8 else rings.v
+    outbox = Outbox(outbox_ring(q.base.dtype.element_ty, F.value_dim) if F.outbox else None, out_boxes)
     hungry = allocate_barriers(1)
     set_barriers(hungry, 1)
     fence_async_shared()
@@ -204,11 +196,11 @@ def wide_kernel(
 
     gl.warp_specialize(
         [
-            (_attend, (rings, outbox, scoring, results, 0, BOXED, F)),
-            (_attend, (rings, outbox, scoring, results, 1, BOXED, F)),
+            (_attend, (rings, outbox, scoring, results, 0, F)),
+            (_attend, (rings, outbox, scoring, results, 1, F)),
             (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, F)),
             (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, F)),
-            (_move_rows, (rings, outbox, Queries(q, q_boxes, None), out_boxes if BOXED else NOTHING, F)),
+            (_move_rows, (rings, outbox, Queries(q, q_boxes, None), F)),
             (_claim_jobs, (jobs, hungry.index(0), plan)),
         ],
         [4, 1, 1, 1, 1],
