@@ -9,7 +9,7 @@ from plait.compat import fla, flash_attn2, flash_attn3, flash_attn4, sglang
 from tests.compat.cases import inputs
 from tests.compat.flash_cases import E4M3, descales, rotary_step
 from tests.compat.test_sglang_decode import step as decode_step
-from tests.composition import check_graph_follows, on_gpu_kernels
+from tests.composition import check_graph_follows
 from tests.delta.cases import pool
 from tests.softmax.cases import dense, packed, paged
 from tests.support import boundaries, ints, randn
@@ -80,9 +80,10 @@ CASES += [rotary_case, fp8_case, block_table_case, combine_case]
 
 
 @pytest.mark.gpu
-@on_gpu_kernels
+@pytest.mark.parametrize("forced", ["triton", ""], ids=["triton", "best"])
 @pytest.mark.parametrize("case", CASES)
-def test_graph_replays_with_new_lengths_and_slots(case, backend):
+def test_graph_replays_with_new_lengths_and_slots(case, forced, monkeypatch):
     """Capture also fails on any read from the device."""
+    monkeypatch.setenv("PLAIT_BACKEND", forced)
     (step, tensors), (_, others) = case([64, 64], [0, 1]), case([1, 127], [1, 0])
     check_graph_follows(step, tensors, others)

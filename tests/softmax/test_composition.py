@@ -6,7 +6,7 @@ import torch
 import plait
 from tests.composition import Composes, assert_same, check_graph_follows, copied, effects, on_gpu_kernels
 from tests.softmax.cases import DIM, HEADS, KV_HEADS, appended, decode, every_option, in_fp8, packed
-from tests.support import ints, randn
+from tests.support import ON_HOPPER, ints, randn
 
 
 def attention_case():
@@ -34,6 +34,19 @@ def merge_case():
 
 class TestSoftmax(Composes):
     @pytest.fixture(params=[attention_case, decode_case, append_case, merge_case])
+    def case(self, request):
+        return request.param()
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+class TestOnHopper(Composes):
+    @pytest.fixture
+    def backend(self):
+        """Whatever backend a test names."""
+        with plait.use_backend("hopper"):
+            yield
+
+    @pytest.fixture(params=[attention_case, decode_case])
     def case(self, request):
         return request.param()
 

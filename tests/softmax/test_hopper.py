@@ -35,7 +35,7 @@ def either_kernel(request, monkeypatch):
 def check(case, **native_only):
     """Row by row too, since a few wrong rows would vanish in the norm of a large batch."""
     result, expected = run(case, **native_only), run(case, reference)
-    assert_matches(result, expected)
+    assert_matches((result[0].to(case["q"].dtype), result[1]), expected)
     assert ((result[0] - expected[0]).norm(dim=-1) <= 2e-2 * expected[0].norm(dim=-1)).all()
 
 

@@ -181,7 +181,7 @@ def _launch_wide(call: AttentionCall, least: int) -> None:
     slots = processors if most_parts > 1 else 0
     blocks = min(tiles + slots, processors)
     results, part_jobs, plan = _scratch(call, form, slots, 1 + tiles + slots)
-    grid = requests + 2, min(ceil_div(tiles + slots, requests * WRITTEN_TOGETHER.value), processors)
+    grid = requests + 2, min(ceil_div(tiles + slots, max(requests, 1) * WRITTEN_TOGETHER.value), processors)
     run(
         plan_kernel, grid, device, plan, part_jobs,
         **_batch(call), least=least, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
