@@ -175,6 +175,14 @@ def always(parity: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def hold_order(count: gl.tensor) -> None:
+    """A loop that never runs, as no count is negative. ptxas would lift a later wait above the earlier arithmetic."""
+    ASM: gl.constexpr = """{ .reg .pred p; setp.lt.s32 p, $1, 0; AGAIN: @p nanosleep.u32 1; @p bra.uni AGAIN;
+        mov.b32 $0, 0; }"""
+    gl.inline_asm_elementwise(ASM, "=r,r", [count], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def offset_columns(rows: gl.tensor, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """(i, j) that compare as `rows` and a product's column numbers do, with j known at compile time."""
     columns = column_index(COLUMNS, LAYOUT)

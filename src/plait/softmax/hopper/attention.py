@@ -31,7 +31,6 @@ _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reduct
 _LEAST_BOX = 16  # rows
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _MOST_SEGMENTS = 64
-_MERGERS = 8  # programs of the merge for each processor
 
 
 def _capacity(call: AttentionCall) -> int:
@@ -103,7 +102,8 @@ def _narrow_form(call: AttentionCall, rows: int) -> Form:
     if key_bytes > 1024:  # a latent step holds its memory so long that the bus would idle, so half of a third comes
         return _form(call, rows, keys, (1 if rows == _NARROW_ROWS else 2, 2, 5))._replace(pieces=2)
     steps = 2 if keys * key_bytes > 40 << 10 else 4
-    return _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))
+    light = rows * max(call.v.shape[3], 2 * keys) <= 2048 and not _is_fp8(call)
+    return _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
 
 
 def _key_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
@@ -165,7 +165,7 @@ def _scratch(call: AttentionCall, form: Form, slots: int, records: int) -> tuple
 
 def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor, part_count: Tensor) -> None:
     device = call.q.device
-    programs = _MERGERS * describe(device).processors
+    programs = min(max(form.rows * form.value_dim // 2048, 2), 8) * describe(device).processors  # more for larger parts
     run(merge_kernel, (programs,), device, part_jobs, part_count, results, F=form, num_warps=4, maxnreg=96)
 
 
@@ -217,7 +217,7 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
     run(
         narrow_kernel, (blocks,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
         part_jobs=part_jobs, part_count=part_count, least=0, most=most, segments=segments,
-        num_warps=4, maxnreg=160,
+        num_warps=4, maxnreg=96 if form.light else 160,  # which leaves room for the merge
     )  # fmt: skip
     if slots:
         _merge(call, form, results, part_jobs, part_count)

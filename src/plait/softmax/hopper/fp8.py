@@ -11,7 +11,7 @@ from plait.core.hopper.primitives import reinterpret, swizzled, sync_warps
 from plait.core.portable.views import View, fetch
 from plait.softmax.hopper.forms import Scoring
 from plait.softmax.hopper.jobs import Job
-from plait.softmax.hopper.rings import Ring, acquire, release, reserve, rows_of_strip, strip_of
+from plait.softmax.hopper.rings import Ring, acquire, open_ring, release, reserve, rows_of_strip, strip_of, tile_ring
 
 _PASS = gl.constexpr(16)
 
@@ -22,6 +22,14 @@ def cache_scale(scales: View | None, job: Job) -> gl.tensor:
         return 1.0
     else:
         return fetch(scales, (job.request, job.head), job.used > 0)
+
+
+@gluon.jit
+def landing_ring(DTYPE: gl.constexpr, KEYS: gl.constexpr, DIM: gl.constexpr) -> Ring:
+    """For two halves of a step, before they are widened."""
+    ring = tile_ring(DTYPE, 2, KEYS // 2, DIM)
+    open_ring(ring, 1)
+    return ring
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from plait.core.hopper.primitives import column_index, start_copy, start_pointer
 from plait.core.portable.views import at, fetch
 from plait.softmax.hopper.forms import Form, Keys, Queries
 from plait.softmax.hopper.fp8 import widen_half
-from plait.softmax.hopper.jobs import Job, locate_rows
+from plait.softmax.hopper.jobs import Job, Request, locate_rows
 from plait.softmax.hopper.rings import (
     Ring,
     Rings,
@@ -97,15 +97,6 @@ def fill_queries(rings: Rings, count: gl.tensor, q: Queries, F: gl.constexpr) ->
             for strip in gl.static_range(F.dim // 64):
                 piece = strips.index(slot * (F.dim // 64) + strip)
                 start_copy(q.boxes, [job.row, job.start + token, head, 64 * strip], ready, piece)
-
-
-@gluon.jit
-def load_queries(rings: Rings, q: Queries, F: gl.constexpr) -> None:
-    count = 0
-    while await_job(rings.jobs, count) > 0:
-        fill_queries(rings, count, q, F)
-        release(rings.jobs, count)
-        count += 1
 
 
 @gluon.jit
@@ -202,6 +193,22 @@ def _fill_by_rows(
             starts, wanted = _locate_keys(x, job, first, pages, group, F)
             _copy_rows(ring, slot, group, starts + piece * DIM, wanted, 0, DIM)
         _finish_copies(ring, slot)
+
+
+@gluon.jit
+def prefetch_keys(x: Keys, request: Request, head: gl.tensor, first: gl.tensor, F: gl.constexpr) -> None:
+    """Each thread of four warps brings up to 256 bytes of a step's paged keys into L2, and their page into L1."""
+    RUNS: gl.constexpr = max(F.dim * (1 if F.fp8 else 2) // 256, 1)
+    ASM: gl.constexpr = """{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0;
+        @p ld.volatile.global.L2::256B.b32 $0, [$1]; }"""
+    threads = gl.arange(0, 128, by_lane(4))
+    keys = first + threads // RUNS
+    column, place = _page_and_place(keys, F)
+    seen = (keys >= request.seen_first) & (keys < request.seen_end)
+    page = fetch(x.table, (request.number, column), seen)
+    starts = at(x.cells, (page, place, head)).to(gl.int64) + threads % RUNS * 256
+    wanted = (seen & (page >= 0) & (page < x.page_count)).to(gl.int32)
+    gl.inline_asm_elementwise(ASM, "=&r,l,r", [starts, wanted], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.constexpr_function

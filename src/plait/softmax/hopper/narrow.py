@@ -1,8 +1,9 @@
-"""The narrow kernel, for decode and verify: a job has 16 or 32 rows, and is bound by the bytes of the cache.
+"""The narrow kernel, for decode and verify: a job has 8, 16 or 32 rows, and is bound by the bytes of the cache.
 
 Products are transposed. Keys, and then the values' columns, take the 64 rows of a wgmma, so few queries waste little,
 a latent head of 512 fits in one group's registers, and FP8 is widened in registers on its way in. One warp deals the
-block's jobs, three load, and one group of four multiplies.
+block's jobs, three load, and one group of four multiplies. A small batch is over in a few microseconds, so whatever
+can be is done while the first job is dealt.
 """
 
 from triton.experimental import gluon
@@ -23,25 +24,28 @@ from plait.core.hopper.primitives import (
     zero_product,
 )
 from plait.core.portable.views import View, at
-from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
+from plait.softmax.hopper.forms import Keys, Queries, Results, Scoring
 from plait.softmax.hopper.fp8 import as_halves, as_pairs, halve_queries, unpair
 from plait.softmax.hopper.jobs import WHOLE, Batch, Job, locate_rows
-from plait.softmax.hopper.loads import load_keys, load_queries
+from plait.softmax.hopper.loads import fill_queries, load_keys, prefetch_keys
 from plait.softmax.hopper.online import NO_SCORE, capped, finish_rows, gain, raise_top, seen_by_rows
 from plait.softmax.hopper.rings import (
     Ring,
     Rings,
     acquire,
     await_job,
+    await_opening,
     is_spoiled,
-    job_ring,
+    make_rings,
+    open_rings,
     read_job,
     release,
     slot_of,
     strip_of,
+    tile_of,
     tile_ring,
 )
-from plait.softmax.hopper.shares import deal_jobs, find_stretch
+from plait.softmax.hopper.shares import Stretch, clear_parts, deal_jobs, find_stretch, guess_first_step
 from plait.softmax.portable.spans import Lengths
 
 _STRIP = gl.constexpr(64)
@@ -75,14 +79,20 @@ def _add_scores(
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2] // _STRIP
     BATCH: gl.constexpr = min(STRIPS, _AT_ONCE) if F.fp8 else STRIPS
     q_slot = fresh(q_slot)
-    for first in gl.static_range(0, STRIPS, BATCH):
-        keys: gl.tuple = ()
-        for strip in gl.static_range(first, first + BATCH):
-            keys += (_key_strip(ring, slot, strip, F),)
-        for strip in gl.static_range(BATCH):
-            q = strip_of(queries, q_slot, FIRST + first + strip).permute((1, 0))
-            scores = warpgroup_mma(keys[strip], q, scores, use_acc=FIRST + first + strip > 0, is_async=True)
-        scores = warpgroup_mma_wait(0, deps=(scores,) + keys)[0]
+    if not (F.fp8 or F.latent or F.dim & (F.dim - 1)):  # one product needs fewer descriptors
+        q = tile_of(queries, q_slot).permute((1, 0))
+        scores = warpgroup_mma_wait(
+            0, deps=[warpgroup_mma(tile_of(ring, slot), q, scores, use_acc=False, is_async=True)]
+        )
+    else:
+        for first in gl.static_range(0, STRIPS, BATCH):
+            keys: gl.tuple = ()
+            for strip in gl.static_range(first, first + BATCH):
+                keys += (_key_strip(ring, slot, strip, F),)
+            for strip in gl.static_range(BATCH):
+                q = strip_of(queries, q_slot, FIRST + first + strip).permute((1, 0))
+                scores = warpgroup_mma(keys[strip], q, scores, use_acc=FIRST + first + strip > 0, is_async=True)
+            scores = warpgroup_mma_wait(0, deps=(scores,) + keys)[0]
     return scores
 
 
@@ -201,6 +211,37 @@ def _attend(rings: Rings, scoring: Scoring, results: Results, F: gl.constexpr) -
         count, done = uniform(count + 1), uniform(done)
 
 
+@gluon.jit
+def _prefetch_and_attend(
+    rings: Rings, batch: Batch, stretch: Stretch, x: Keys, scoring: Scoring, results: Results, F: gl.constexpr
+) -> None:
+    if x.table is not None and not F.segmented:
+        request, head, key = guess_first_step(batch, stretch, F)
+        prefetch_keys(x, request, head, key, F)
+    await_opening()
+    _attend(rings, scoring, results, F)
+
+
+@gluon.jit
+def _load_cache(rings: Rings, x: Keys, VALUES: gl.constexpr, F: gl.constexpr) -> None:
+    await_opening()
+    load_keys(rings, x, rings.v if VALUES else rings.k, None, VALUES, F)
+
+
+@gluon.jit
+def _prepare_and_load_queries(
+    rings: Rings, q: Queries, stretch: Stretch, part_jobs: gl.tensor, part_count: gl.tensor, F: gl.constexpr
+) -> None:
+    open_rings(rings, 1)
+    clear_parts(stretch, part_jobs, part_count, F)
+    await_opening(True)
+    count = 0
+    while await_job(rings.jobs, count) > 0:
+        fill_queries(rings, count, q, F)
+        release(rings.jobs, count)
+        count += 1
+
+
 @kernel
 def narrow_kernel(
     q: View,
@@ -230,27 +271,26 @@ def narrow_kernel(
     F: gl.constexpr,
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
-    jobs, spoiled = job_ring(4)
-    rings = Rings(
-        jobs,
-        spoiled,
-        tile_ring(q.base.dtype.element_ty, F.query_slots, F.rows, F.dim + F.latent * F.value_dim, 1),
-        tile_ring(CACHE, F.key_slots, F.keys, F.dim, 1),
-        tile_ring(CACHE, F.value_slots, F.keys, F.value_dim // F.pieces, 1),
+    LOADER: gl.constexpr = 96 if F.light else 56  # registers
+    rings = make_rings(
+        tile_ring(q.base.dtype.element_ty, F.query_slots, F.rows, F.dim + F.latent * F.value_dim),
+        tile_ring(CACHE, F.key_slots, F.keys, F.dim),
+        tile_ring(CACHE, F.value_slots, F.keys, F.value_dim // F.pieces),
     )
     batch = Batch(lengths, requests, tokens, kv_heads, capacity, left, right, least, most)
     scoring = Scoring(scale, softcap, left, right, sinks, k_scale, v_scale)
     gdc_wait()  # `deal_jobs` lets the next kernel start
 
     stretch = find_stretch(batch, segments, F)
+    keys, values = Keys(k, None, table, page_count), Keys(v, None, table, page_count)
     gl.warp_specialize(
         [
-            (_attend, (rings, scoring, results, F)),
-            (load_keys, (rings, Keys(k, NOTHING, table, page_count), rings.k, NOTHING, False, F)),
-            (load_keys, (rings, Keys(v, NOTHING, table, page_count), rings.v, NOTHING, True, F)),
-            (load_queries, (rings, Queries(q, None, qv), F)),
-            (deal_jobs, (jobs, batch, stretch, segments, part_jobs, part_count, F)),
+            (_prefetch_and_attend, (rings, batch, stretch, keys, scoring, results, F)),
+            (_load_cache, (rings, keys, False, F)),
+            (_load_cache, (rings, values, True, F)),
+            (_prepare_and_load_queries, (rings, Queries(q, None, qv), stretch, part_jobs, part_count, F)),
+            (deal_jobs, (rings.jobs, batch, stretch, segments, part_jobs, F)),
         ],
         [1, 1, 1, 1],
-        [56, 56, 56, 56],
+        [LOADER, LOADER, LOADER, LOADER],
     )

@@ -14,7 +14,7 @@ from plait.core.hopper.primitives import column_index, fresh, start_store, swizz
 from plait.core.portable.views import at
 from plait.softmax.hopper.forms import Results
 from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
-from plait.softmax.hopper.rings import Ring, acquire, as_boxes, make_ring, release, reserve, slot_of
+from plait.softmax.hopper.rings import Ring, acquire, as_boxes, make_ring, open_ring, release, reserve, slot_of
 
 _ROWS = gl.constexpr(64)
 
@@ -26,7 +26,9 @@ class Outbox(NamedTuple):
 
 @gluon.jit
 def outbox_ring(DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> Ring:
-    return make_ring(gl.allocate_shared_memory(DTYPE, [_ROWS, COLUMNS], swizzled(COLUMNS)), 2, 1)
+    ring = make_ring(gl.allocate_shared_memory(DTYPE, [_ROWS, COLUMNS], swizzled(COLUMNS)), 2)
+    open_ring(ring, 1)
+    return ring
 
 
 @gluon.jit

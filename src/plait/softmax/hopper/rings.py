@@ -37,27 +37,47 @@ def strip_width(dim: int, dtype: gl.dtype) -> int:
 
 
 @gluon.jit
-def make_ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    ring = Ring(memory, allocate_barriers(SLOTS), allocate_barriers(SLOTS))
+def make_ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr) -> Ring:
+    return Ring(memory, allocate_barriers(SLOTS), allocate_barriers(SLOTS))
+
+
+@gluon.jit
+def open_ring(ring: Ring, READERS: gl.constexpr) -> None:
     set_barriers(ring.ready, 1)
     set_barriers(ring.empty, READERS)
-    return ring
 
 
 @gluon.jit
-def tile_ring(
-    DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr, READERS: gl.constexpr
-) -> Ring:
+def tile_ring(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> Ring:
     WIDTH: gl.constexpr = strip_width(DIM, DTYPE)
     LAYOUT: gl.constexpr = swizzled(WIDTH, DTYPE.primitive_bitwidth)
-    return make_ring(gl.allocate_shared_memory(DTYPE, [SLOTS * DIM // WIDTH, ROWS, WIDTH], LAYOUT), SLOTS, READERS)
+    return make_ring(gl.allocate_shared_memory(DTYPE, [SLOTS * DIM // WIDTH, ROWS, WIDTH], LAYOUT), SLOTS)
 
 
 @gluon.jit
-def job_ring(READERS: gl.constexpr) -> gl.tuple:
-    """(jobs, spoiled)"""
-    jobs = make_ring(gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, RECORD], unswizzled(1)), _JOB_SLOTS, READERS)
-    return jobs, gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, 1], unswizzled(1))
+def make_rings(q: Ring, k: Ring, v: Ring) -> Rings:
+    jobs = make_ring(gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, RECORD], unswizzled(1)), _JOB_SLOTS)
+    return Rings(jobs, gl.allocate_shared_memory(gl.int32, [_JOB_SLOTS, 1], unswizzled(1)), q, k, v)
+
+
+@gluon.jit
+def open_rings(rings: Rings, GROUPS: gl.constexpr) -> None:
+    """For so many groups that multiply, and three warps that load."""
+    open_ring(rings.jobs, GROUPS + 3)
+    open_ring(rings.q, 1)
+    open_ring(rings.k, GROUPS)
+    open_ring(rings.v, GROUPS)
+
+
+@gluon.jit
+def await_opening(OPENER: gl.constexpr = False) -> None:
+    """For rings that one of four single warps opens. Each of them calls this once, and so does the one group.
+
+    Only the single warps wait for each other. Triton numbers its own barriers from 0.
+    """
+    WAIT: gl.constexpr = "bar.sync 15, 128;" if gl.num_warps() == 1 else "bar.sync 14, 160;"
+    ASM: gl.constexpr = ("bar.arrive 14, 160; " if OPENER else "") + WAIT + " mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(ASM, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

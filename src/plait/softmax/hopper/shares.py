@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from plait.core.hopper.primitives import quotient, running_sum
 from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
-from plait.softmax.hopper.rings import Ring, by_lane, post_job, record_of
+from plait.softmax.hopper.rings import Ring, await_opening, by_lane, post_job, record_of
 
 CUT_ROWS = gl.constexpr(32)  # a request is cut into segments if it has at most so many rows, or a single query
 SEGMENT_KEYS = gl.constexpr(512)  # in a segment, or up to 4 times as many if that is needed for _THRIFT
@@ -100,11 +100,15 @@ def _latest(
 def find_stretch(batch: Batch, segments: gl.tensor, F: gl.constexpr) -> Stretch:
     FIRST: gl.constexpr = 0 if batch.lengths.cu_seqlens_q is None else -1
     total, all_slots, earliest, block = 0, 0, 0, gl.program_id(0)
-    for first in range(FIRST, batch.requests - FIRST, _SCAN):
-        some = _read_requests(batch, first, earliest, F)
-        measures = (_extent(batch, some, F), _slots(batch, some, segments, F), some.start)
-        extent, slots, earliest = gl.reduce(measures, 0, _sums)
-        total, all_slots = total + extent, all_slots + slots
+    if FIRST == 0 and batch.requests == 1:
+        only = read_request(batch, gl.to_tensor(0), gl.to_tensor(0), F)
+        total, all_slots = _extent(batch, only, F), _slots(batch, only, segments, F)
+    else:
+        for first in range(FIRST, batch.requests - FIRST, _SCAN):
+            some = _read_requests(batch, first, earliest, F)
+            measures = (_extent(batch, some, F), _slots(batch, some, segments, F), some.start)
+            extent, slots, earliest = gl.reduce(measures, 0, _sums)
+            total, all_slots = total + extent, all_slots + slots
     bits = gl.where(total < 1 << 30 - _FRACTION_BITS, _FRACTION_BITS, 0)
     size = gl.maximum(quotient((total << bits) + gl.num_programs(0) - 1, gl.num_programs(0)), _LEAST_STRETCH << bits)
     own_first, own_end = block * size >> bits, gl.minimum((block + 1) * size >> bits, total)
@@ -135,8 +139,27 @@ def _block_at(position: gl.tensor, stretch: Stretch) -> gl.tensor:
 
 
 @gluon.jit
+def guess_first_step(batch: Batch, stretch: Stretch, F: gl.constexpr) -> gl.tuple:
+    """(request, head, key) at which a stretch most likely starts. It is known well before the first job."""
+    request = read_request(batch, gl.maximum(stretch.number, 0), stretch.start, F)
+    ahead = stretch.first - stretch.position
+    index = quotient(ahead, request.steps + 1)
+    head = index - quotient(index, batch.kv_heads) * batch.kv_heads
+    return request, head, request.key + (ahead - index * (request.steps + 1)) * F.keys
+
+
+@gluon.jit
+def clear_parts(stretch: Stretch, part_jobs: gl.tensor, part_count: gl.tensor, F: gl.constexpr) -> None:
+    """Without segments a block lists at most two parts: one that began before it, and one that goes on after it."""
+    block = gl.program_id(0)
+    gl.store(part_count, stretch.all_slots if F.segmented else 2 * gl.num_programs(0), block == 0)
+    if not F.segmented:
+        gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
+
+
+@gluon.jit
 def _start_merge() -> None:
-    """Lets the next kernel start. What this warp has stored, it may read without waiting for this kernel's end."""
+    """Lets the next kernel start. It may read the list of parts without waiting for this kernel's end."""
     ASM: gl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(ASM, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
 
@@ -148,14 +171,10 @@ def deal_jobs(
     stretch: Stretch,
     segments: gl.tensor,
     part_jobs: gl.tensor,
-    part_count: gl.tensor,
     F: gl.constexpr,
 ) -> None:
     """Posts the jobs of a stretch, and lists for the merge those that are parts."""
     fields, block = gl.arange(0, RECORD, by_lane()), gl.program_id(0)
-    gl.store(part_count, stretch.all_slots if F.segmented else 2 * gl.num_programs(0), block == 0)
-    if not F.segmented:  # a block has at most one part that began before it, and one that goes on after it
-        gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
     number, start, position, first_slot = stretch.number, stretch.start, stretch.position, stretch.slot
     here, count = stretch.first, 0
     while here < stretch.end:
@@ -182,6 +201,8 @@ def deal_jobs(
                 tile = quotient(index, batch.kv_heads)
                 head = index - tile * batch.kv_heads
                 record = record_of(make_job(batch, request, tile, head, first_step, end_step, slot, part, parts, F))
+                if count == 0:
+                    await_opening()
                 post_job(jobs, count, record)
                 gl.store(part_jobs + entry.to(gl.int64) * RECORD + fields, record, parts > 1)
                 count += 1
@@ -189,5 +210,7 @@ def deal_jobs(
         if batch.lengths.cu_seqlens_q is not None:
             start += request.length
         number += 1
-    _start_merge()
+    if count == 0:
+        await_opening()
     post_job(jobs, count, gl.zeros_like(fields))
+    _start_merge()

@@ -60,14 +60,6 @@ def soften(
     return weights, top, totals * relabel(kept, gl.SliceLayout(1, lane_sums()))[:, None] + sums, kept
 
 
-@gluon.jit
-def hold_order(count: gl.tensor) -> None:
-    """A loop that never runs, as no count is negative. ptxas would lift a later wait above the earlier arithmetic."""
-    ASM: gl.constexpr = """{ .reg .pred p; setp.lt.s32 p, $1, 0; AGAIN: @p nanosleep.u32 1; @p bra.uni AGAIN;
-        mov.b32 $0, 0; }"""
-    gl.inline_asm_elementwise(ASM, "=r,r", [count], gl.int32, is_pure=False, pack=1)
-
-
 @gluon.constexpr_function
 def _rescaling(count: int) -> tuple[str, str]:
     """(assembly, constraints). The operands are a lane's sums, two of each row in turn, and then their factors."""

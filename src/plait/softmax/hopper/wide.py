@@ -18,6 +18,7 @@ from plait.core.hopper.primitives import (
     accumulator,
     allocate_barriers,
     fresh,
+    hold_order,
     kernel,
     left_operand,
     relabel,
@@ -28,7 +29,7 @@ from plait.core.hopper.primitives import (
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View
 from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
-from plait.softmax.hopper.fp8 import as_halves, halve_queries
+from plait.softmax.hopper.fp8 import as_halves, halve_queries, landing_ring
 from plait.softmax.hopper.jobs import RECORD
 from plait.softmax.hopper.loads import fill_queries, load_keys
 from plait.softmax.hopper.online import NO_SCORE, finish_rows, seen_by_rows
@@ -41,7 +42,8 @@ from plait.softmax.hopper.rings import (
     await_job,
     by_lane,
     is_spoiled,
-    job_ring,
+    make_rings,
+    open_rings,
     post_job,
     read_job,
     release,
@@ -49,7 +51,7 @@ from plait.softmax.hopper.rings import (
     tile_of,
     tile_ring,
 )
-from plait.softmax.hopper.weights import ROWS, Rows, hold_order, lane_sums, packed, rescale, soften
+from plait.softmax.hopper.weights import ROWS, Rows, lane_sums, packed, rescale, soften
 
 
 @gluon.jit
@@ -177,16 +179,14 @@ def wide_kernel(
     CACHE: gl.constexpr = k.base.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if F.fp8 else CACHE
     LOADER: gl.constexpr = 56 if F.value_dim > 128 else 72  # registers
-    jobs, spoiled = job_ring(5)
-    rings = Rings(
-        jobs,
-        spoiled,
-        tile_ring(q.base.dtype.element_ty, F.query_slots, ROWS, F.dim, 1),
-        tile_ring(DTYPE, F.key_slots, F.keys, F.dim, 2),
-        tile_ring(DTYPE, F.value_slots, F.keys, F.value_dim, 2),
+    rings = make_rings(
+        tile_ring(q.base.dtype.element_ty, F.query_slots, ROWS, F.dim),
+        tile_ring(DTYPE, F.key_slots, F.keys, F.dim),
+        tile_ring(DTYPE, F.value_slots, F.keys, F.value_dim),
     )
-    raw_keys = tile_ring(CACHE, 2, F.keys // 2, F.dim, 1) if F.fp8 else rings.k
-    raw_values = tile_ring(CACHE, 2, F.keys // 2, F.value_dim, 1) if F.fp8 else rings.v
+    open_rings(rings, 2)
+    raw_keys = landing_ring(CACHE, F.keys, F.dim) if F.fp8 else rings.k
+    raw_values = landing_ring(CACHE, F.keys, F.value_dim) if F.fp8 else rings.v
     outbox = Outbox(outbox_ring(q.base.dtype.element_ty, F.value_dim) if F.outbox else None, out_boxes)
     hungry = allocate_barriers(1)
     set_barriers(hungry, 1)
@@ -201,7 +201,7 @@ def wide_kernel(
             (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, F)),
             (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, F)),
             (_move_rows, (rings, outbox, Queries(q, q_boxes, None), F)),
-            (_claim_jobs, (jobs, hungry.index(0), plan)),
+            (_claim_jobs, (rings.jobs, hungry.index(0), plan)),
         ],
         [4, 1, 1, 1, 1],
         [(504 - LOADER) // 2, LOADER, LOADER, LOADER, LOADER],
