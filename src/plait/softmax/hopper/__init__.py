@@ -1,1 +1,1 @@
-"""Attention on Hopper, in Gluon. `attention` has the host code, and docs/hopper-attention.md the design."""
+"""Attention on Hopper, in Gluon. docs/hopper-attention.md has the design."""

@@ -27,7 +27,7 @@ def cache_scale(scales: View | None, job: Job) -> gl.tensor:
 @gluon.jit
 def landing_ring(DTYPE: gl.constexpr, KEYS: gl.constexpr, DIM: gl.constexpr) -> Ring:
     """For two halves of a step, before they are widened."""
-    ring = tile_ring(DTYPE, 2, KEYS // 2, DIM)
+    ring = tile_ring(DTYPE, 2, KEYS, DIM)
     open_ring(ring, 1)
     return ring
 

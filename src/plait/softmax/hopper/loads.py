@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from plait.core.hopper.primitives import column_index, start_copy, start_pointer_copy
 from plait.core.portable.views import at, fetch
-from plait.softmax.hopper.forms import Form, Keys, Queries
+from plait.softmax.hopper.forms import Keys, Queries
 from plait.softmax.hopper.fp8 import widen_half
 from plait.softmax.hopper.jobs import Job, Request, locate_rows
 from plait.softmax.hopper.rings import (
@@ -211,11 +211,6 @@ def prefetch_keys(x: Keys, request: Request, head: gl.tensor, first: gl.tensor, 
     gl.inline_asm_elementwise(ASM, "=&r,l,r", [starts, wanted], gl.int32, is_pure=False, pack=1)
 
 
-@gluon.constexpr_function
-def _with_keys(form: Form, keys: int) -> Form:
-    return form._replace(keys=keys)
-
-
 @gluon.jit
 def load_keys(
     rings: Rings,
@@ -223,15 +218,14 @@ def load_keys(
     landing: Ring,
     hungry: gl.shared_memory_descriptor | None,
     VALUES: gl.constexpr,
-    FORM: gl.constexpr,
+    F: gl.constexpr,
 ) -> None:
     """Steps go to `landing`. If the ring has a wider dtype they land in halves, and each is widened as the next comes.
 
-    `hungry` hears when a job nears its end.
+    F has the keys of an entry of `landing`. `hungry` hears when a job nears its end.
     """
     ring = rings.v if VALUES else rings.k
     SPLIT: gl.constexpr = ring.memory.shape[1] // landing.memory.shape[1]
-    F: gl.constexpr = _with_keys(FORM, landing.memory.shape[1])
     PIECES: gl.constexpr = F.pieces if VALUES else 1
     count, done = 0, 0
     while await_job(rings.jobs, count) > 0:

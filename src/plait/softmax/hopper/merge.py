@@ -50,9 +50,8 @@ def _merge_share(
         logs, partials = gl.load(log_cells, present, -float("inf")), gl.load(part_cells, present, 0.0)
         if PIECES == 1:  # each warp reads all logs, which spares two exchanges between them
             every = gl.arange(0, PARTS, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
-            all_logs = gl.load(
-                at(results.part_logs, (index[0], first // RUNS)) + every, every < job.parts, -float("inf")
-            )
+            row_logs = at(results.part_logs, (index[0], first // RUNS))
+            all_logs = gl.load(row_logs + every, every < job.parts, -float("inf"))
             top = gl.maximum(gl.max(all_logs, 0), NO_SCORE)
             total = gl.sum(gl.exp2(all_logs - top), 0)
         else:

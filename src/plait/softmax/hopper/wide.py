@@ -142,7 +142,7 @@ def _move_rows(rings: Rings, outbox: Outbox, q: Queries, F: gl.constexpr) -> Non
 
 @gluon.jit
 def _claim_jobs(jobs: Ring, hungry: gl.shared_memory_descriptor, plan: gl.tensor) -> None:
-    """A job is claimed as late as it can be, so that it goes to the block that is first to be free."""
+    """A job is claimed only just before it is needed, so that it goes to the block that is first to be free."""
     fields, number, count = gl.arange(0, RECORD, by_lane()), gl.program_id(0), 0
     listed = gl.load(plan + JOB_COUNT)
     record = gl.load(plan + (number + 1) * RECORD + fields)
@@ -175,6 +175,7 @@ def wide_kernel(
     right: int,
     page_count: int,
     F: gl.constexpr,
+    LANDING: gl.constexpr,  # F, with the keys that are loaded at a time
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if F.fp8 else CACHE
@@ -185,8 +186,8 @@ def wide_kernel(
         tile_ring(DTYPE, F.value_slots, F.keys, F.value_dim),
     )
     open_rings(rings, 2)
-    raw_keys = landing_ring(CACHE, F.keys, F.dim) if F.fp8 else rings.k
-    raw_values = landing_ring(CACHE, F.keys, F.value_dim) if F.fp8 else rings.v
+    raw_keys = landing_ring(CACHE, LANDING.keys, F.dim) if F.fp8 else rings.k
+    raw_values = landing_ring(CACHE, LANDING.keys, F.value_dim) if F.fp8 else rings.v
     outbox = Outbox(outbox_ring(q.base.dtype.element_ty, F.value_dim) if F.outbox else None, out_boxes)
     hungry = allocate_barriers(1)
     set_barriers(hungry, 1)
@@ -198,8 +199,8 @@ def wide_kernel(
         [
             (_attend, (rings, outbox, scoring, results, 0, F)),
             (_attend, (rings, outbox, scoring, results, 1, F)),
-            (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, F)),
-            (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, F)),
+            (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, LANDING)),
+            (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, LANDING)),
             (_move_rows, (rings, outbox, Queries(q, q_boxes, None), F)),
             (_claim_jobs, (rings.jobs, hungry.index(0), plan)),
         ],

@@ -1,0 +1,111 @@
+"""Which calls the Hopper kernels take, which of the two takes a request, and with what tiles."""
+
+import math
+
+import torch
+
+from plait.core.backend import is_batch_invariant
+from plait.core.portable.descriptors import describable
+from plait.core.portable.launch import ceil_div, padded
+from plait.core.portable.ragged import count_requests, count_tiles
+from plait.softmax.calls import AttentionCall
+from plait.softmax.hopper.forms import Form
+from plait.softmax.options import FAR
+
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+LATENT_SIZES = (64, 512)
+_WIDE_ROWS, _NARROW_ROWS, _LEAST_ROWS = 128, 32, 8
+_TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
+_LEAST_BOX = 16  # rows
+
+
+def key_capacity(call: AttentionCall) -> int:
+    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
+
+
+def _group(call: AttentionCall) -> int:
+    return call.q.shape[2] // call.k.shape[2]
+
+
+def _is_fp8(call: AttentionCall) -> bool:
+    return call.k.element_size() == 1
+
+
+def why_not(call: AttentionCall) -> str | None:
+    sizes = call.q.shape[3], call.v.shape[3]
+    if call.q.dtype == torch.float32:
+        return "q is fp32, and the kernel takes bf16 and fp16"
+    if call.qv is not None and sizes != LATENT_SIZES:
+        return f"with qv the head sizes are {sizes}, and the kernel takes {LATENT_SIZES}"
+    if call.qv is None and sizes not in HEAD_SIZES:
+        return f"the head sizes are {sizes}, and the kernel takes {', '.join(map(str, HEAD_SIZES))}"
+    if call.scale <= 0 or min(call.left or 0, call.right or 0) < 0:
+        return "the kernel takes only a positive scale, and no negative side of a window"
+    for name in ("q", "qv", "k", "v", "out"):
+        if (x := getattr(call, name)) is not None and not (x.numel() and describable(x)):
+            return f"{name} is empty, or its rows are not contiguous and aligned to 16 elements"
+    if call.q.shape[1] * _group(call) > FAR:
+        return "the kernel counts a batch's rows in 32 bits"
+    if call.qv is not None and not _narrow_can_count(call):
+        return "with qv the kernel counts a batch's steps in 32 bits"
+    return None
+
+
+def _narrow_can_count(call: AttentionCall) -> bool:
+    tiles = count_tiles(call.cu_seqlens_q, call.q, _LEAST_ROWS, _group(call)) * call.k.shape[2]
+    return tiles * (key_capacity(call) // 64 + 3) < FAR
+
+
+def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]) -> Form:
+    group, dim, value_dim, page_size = call.compiled_sizes
+    paging = None if call.page_table is None else page_size
+    return Form(group, dim, value_dim, call.qv is not None, _is_fp8(call), call.chunk, paging, rows, keys, 1, *slots)
+
+
+def wide_form(call: AttentionCall) -> Form:
+    """128 keys a step, if they fit. Spare memory goes to an outbox, then to values, and then to queries."""
+    dim, value_dim, fp8 = call.q.shape[3], call.v.shape[3], _is_fp8(call)
+    query_bytes, key_bytes = _WIDE_ROWS * dim, (dim + value_dim) * (4 + fp8)  # a group's, and a key's in two slots
+    keys = 128 if 128 * key_bytes + 2 * query_bytes <= _TILE_MEMORY else 64
+    spare, extras = _TILE_MEMORY - keys * key_bytes - 2 * query_bytes, []
+    for size, most in (
+        (_WIDE_ROWS * value_dim, call.out.dtype != torch.float32),
+        (2 * keys * value_dim, 1),
+        (query_bytes, 2),
+    ):
+        extras.append(min(spare // size, most))
+        spare -= extras[-1] * size
+    outbox, more_values, more_queries = extras
+    form = _form(call, _WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
+    box = math.gcd(keys // (1 + fp8), form.page_size or 0)  # what a load and a page are sure to share
+    return form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
+
+
+def narrow_form(call: AttentionCall, rows: int) -> Form:
+    """About 128 KB in flight fill the bus. More only make some blocks finish later than others."""
+    key_bytes = (call.q.shape[3] + call.v.shape[3]) * call.k.element_size()
+    keys = 128 if key_bytes <= 512 else 64
+    if key_bytes > 1024:  # a latent step holds its memory so long that the bus would idle, so half of a third comes
+        return _form(call, rows, keys, (1 if rows == _NARROW_ROWS else 2, 2, 5))._replace(pieces=2)
+    steps = 2 if keys * key_bytes > 40 << 10 else 4
+    light = rows * max(call.v.shape[3], 2 * keys) <= 2048 and not _is_fp8(call)
+    return _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
+
+
+def choose_kernels(call: AttentionCall) -> tuple[int, int]:
+    """(rows, most): the narrow kernel, with so many rows, takes the requests of at most `most` queries."""
+    batch, tokens = call.q.shape[:2]
+    group, requests = _group(call), count_requests(call.cu_seqlens_q, call.q)
+    each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, _NARROW_ROWS // group)
+    # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
+    alike = call.cu_seqlens_q is None or each * requests == tokens
+    rows = min(padded(each * group, _LEAST_ROWS), _NARROW_ROWS) if alike else _NARROW_ROWS
+    if call.qv is not None:
+        return rows, FAR
+    if (_is_fp8(call) and call.v.shape[3] < 128) or not _narrow_can_count(call):
+        return rows, -1
+    if alike and each <= short and (call.cu_seqlens_q is None or tokens <= short or not is_batch_invariant()):
+        return rows, FAR
+    # The wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch.
+    ragged = call.cu_seqlens_q is not None or call.seqused_q is not None
+    return rows, short if ragged and (is_batch_invariant() or _is_fp8(call)) else -1
