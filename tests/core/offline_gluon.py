@@ -3,6 +3,7 @@
 With `--warm-up` it prints what new lengths compile instead.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -87,11 +88,12 @@ CASES = {
     "paged prefill, fp8, every option": lambda: paged(
         512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True
     ),
-    "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, num_splits=4),
+    "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, heads=64, num_splits=4),
     "latent decode": lambda: latent_decode(32, num_splits=None),
 }
 
 
+@functools.cache
 def assemble(kernel):
     """Triton drops ptxas's remarks, so the PTX is assembled once more to read them."""
     with tempfile.TemporaryDirectory() as folder:
@@ -118,15 +120,15 @@ def usage_by_case(launched, labels):
 
 
 def compiled_after_warm_up(launched):
-    """Warms up on batches that are split, and then changes the lengths, the batch size and the head counts."""
+    """Warms up on one batch of each kind, and then changes the lengths, the batch size and the head counts."""
     prefill("gdn", SPLIT)
-    paged(1, 16)
-    paged(512, 16)
+    paged(1, 16, width=2)
+    paged(512, 16, width=2)
     warm = {kernel.hash for kernel in launched}
     launched.clear()
     for step in range(32):
         prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
-        paged(1 + step % 2 * 5 * step, 16, requests=1 + step % 17, width=65 + 5 * step**2)
+        paged([1, 2, 3, 5 * step][step % 4], 16, requests=1 + step % 17, width=2 + 5 * step**2)
     return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
 
 

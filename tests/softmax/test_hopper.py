@@ -103,7 +103,7 @@ def test_an_fp8_cache(either_kernel, dim, value_dim, page_size):
 @pytest.mark.parametrize("size", [1e-20, 1e20])
 def test_fp8_with_queries_beyond_the_range_of_fp16(either_kernel, size):
     case = in_fp8(cases.paged([40, 1], [300, 130], 4, 256), (2, 2))
-    check(case | {"q": case["q"] * size, "scale": 0.06 / size, "causal": True})
+    check(case | {"seqused_q": ints([30, 1]), "q": case["q"] * size, "scale": 0.06 / size, "causal": True})
 
 
 @pytest.mark.parametrize(("heads", "fp8"), [(12, False), (32, False), (12, True)])
@@ -126,7 +126,7 @@ def test_a_requests_bits_do_not_depend_on_the_rows_of_a_tile(heads, queries):
 
 @pytest.mark.parametrize("num_splits", [None, 1, 5])
 def test_decode_of_uneven_lengths(num_splits):
-    for lengths in ([30_000], [20_000] + [300] * 20, list(range(300)), [64] * 66 + [65] * 66):
+    for lengths in ([30_000], [20_000] + [300] * 20, list(range(300)), [64] * 66 + [65] * 66, [200, 0, 70] * 50):
         check(cases.decode(lengths, 8, 128), num_splits=num_splits)
 
 
@@ -134,6 +134,14 @@ def test_padded_queries(either_kernel):
     case = cases.dense(4, 200, 2500) | {"seqused_q": ints([1, 200, 0, 77]), "seqused_k": ints([2500, 600, 9, 80])}
     check(case | {"causal": True})
     check(case | {"causal": True}, num_splits=3)
+
+
+def test_idle_rows_are_zero_beside_a_value_that_is_not_finite(either_kernel):
+    case = cases.dense(2, 12, 8) | {"seqused_q": ints([3, 12]), "seqused_k": ints([8, 8]), "causal": True}
+    case["v"][:, 0] = torch.inf
+    out = run(case)[0]
+    assert same_bits(out[0, 3:], torch.zeros_like(out[0, 3:]))
+    assert same_bits(out[1, :4], torch.zeros_like(out[1, :4]))
 
 
 def test_scores_that_keep_rising(either_kernel):

@@ -1,5 +1,6 @@
 """Attention on Hopper: allocates scratch, and launches the wide and narrow kernels with their plan and merge."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,17 +9,24 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from plait.core.backend import is_batch_invariant
-from plait.core.portable.launch import ceil_div, describe, run
+from plait.core.portable.launch import Launch, ceil_div, describe, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall
-from plait.softmax.hopper.choices import choose_kernels, key_capacity, narrow_form, why_not, wide_form
+from plait.softmax.hopper.choices import (
+    choose_kernels,
+    key_capacity,
+    narrow_form,
+    narrow_rows,
+    short_tiles,
+    why_not,
+    wide_form,
+)
 from plait.softmax.hopper.forms import Form, Results
 from plait.softmax.hopper.jobs import RECORD
 from plait.softmax.hopper.merge import MOST_PARTS, merge_kernel
 from plait.softmax.hopper.narrow import narrow_kernel
 from plait.softmax.hopper.plan import LEAST_PART, PART_COUNT, WRITTEN_TOGETHER, plan_kernel
-from plait.softmax.hopper.shares import CUT_ROWS, SEGMENT_KEYS
 from plait.softmax.hopper.wide import wide_kernel
 from plait.softmax.options import FAR
 from plait.softmax.portable.spans import Lengths
@@ -27,6 +35,7 @@ __all__ = ["launch", "why_not"]
 
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _MOST_SEGMENTS = 64
+_completed: set[Any] = set()
 
 
 def _key_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
@@ -86,10 +95,20 @@ def _scratch(call: AttentionCall, form: Form, slots: int, records: int) -> tuple
     return results, jobs[records:], jobs
 
 
-def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor, part_count: Tensor) -> None:
-    device, for_each = call.q.device, min(max(form.rows * form.value_dim // 2048, 2), 8)  # more for larger parts
-    programs = for_each * describe(device).processors
-    run(merge_kernel, (programs,), device, part_jobs, part_count, results, F=form, num_warps=4, maxnreg=96)
+def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor, part_count: Tensor) -> Launch:
+    for_each = min(max(form.rows * form.value_dim // 2048, 2), 8)  # processor: more for larger parts
+    options = {"F": form, "num_warps": 4, "maxnreg": 96}
+    return Launch(
+        merge_kernel, for_each * describe(call.q.device).processors, (part_jobs, part_count, results), options
+    )
+
+
+def _complete(compiled: Any, others: Iterable[Launch], device: torch.device) -> None:
+    """Once for each kernel, compiles those that the same call may need at other lengths."""
+    if compiled is not None and compiled not in _completed:
+        for other in others:
+            other.compile(device)
+        _completed.add(compiled)
 
 
 def _launch_wide(call: AttentionCall, least: int) -> None:
@@ -117,35 +136,46 @@ def _launch_wide(call: AttentionCall, least: int) -> None:
         "v_boxes": _key_boxes(call.v, form),
         "out_boxes": _row_boxes(call.out, form) if form.outbox else None,
     }
-    run(
+    compiled = run(
         wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=results, plan=plan,
         LANDING=form._replace(keys=form.keys // (1 + form.fp8)), num_warps=4,
     )  # fmt: skip
+    merge = _merge(call, form, results, part_jobs, plan[0, PART_COUNT.value :])
     if slots:
-        _merge(call, form, results, part_jobs, plan[0, PART_COUNT.value :])
+        merge.run(device)
+    _complete(compiled, [] if is_batch_invariant() else [merge], device)
+
+
+def _segment_slots(call: AttentionCall, form: Form, segments: int) -> int:
+    """The most partial results that a batch can have."""
+    steps, size = ceil_div(key_capacity(call), form.keys) + (call.first_key is not None), form.segment_keys // form.keys
+    parts = min(segments, (steps + size // 2) // size)
+    return short_tiles(call, form.rows) * parts if parts > 1 else 0
 
 
 def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
     """The requests that use at most `most` queries."""
-    form, device, capacity = narrow_form(call, rows), call.q.device, key_capacity(call)
-    processors, kv_heads, segments = describe(device).processors, call.k.shape[2], 0
+    form, device = narrow_form(call, rows), call.q.device
+    processors = describe(device).processors
     blocks = min(processors, MOST_PARTS.value)  # enough to fill the bus
-    slots = 2 * blocks
-    if is_batch_invariant() or call.num_splits or capacity <= _UNSPLIT_KEYS:
-        form = form._replace(segmented=True)
-        segments = min(call.num_splits or ceil_div(processors, kv_heads), _MOST_SEGMENTS)
-        parts = min(segments, ceil_div(capacity + (call.first_key is not None) * form.keys, SEGMENT_KEYS.value))
-        tiles = count_requests(call.cu_seqlens_q, call.q) * ceil_div(max(CUT_ROWS.value, form.group), rows)
-        tiles = min(tiles, count_tiles(call.cu_seqlens_q, call.q, rows, form.group))
-        slots = tiles * kv_heads * parts if parts > 1 else 0
+    if form.segment_keys:
+        most_parts = min(call.num_splits or ceil_div(processors, call.k.shape[2]), _MOST_SEGMENTS)
+        slots = _segment_slots(call, form, most_parts)
+    else:
+        most_parts, slots = (blocks, 2 * blocks) if key_capacity(call) > _UNSPLIT_KEYS else (1, 0)
     results, part_jobs, part_count = _scratch(call, form, slots, 1)
-    run(
-        narrow_kernel, (blocks,), device, **_inputs(call, form), **_batch(call), qv=view(call.qv), results=results,
-        part_jobs=part_jobs, part_count=part_count, least=0, most=most, segments=segments,
-        num_warps=4, maxnreg=96 if form.light else 160,  # which leaves room for the merge
-    )  # fmt: skip
+
+    def launches(form: Form) -> tuple[Launch, Launch]:
+        arguments = _inputs(call, form) | _batch(call) | {"qv": view(call.qv), "least": 0, "most": most}
+        arguments |= {"results": results, "part_jobs": part_jobs, "part_count": part_count, "most_parts": most_parts}
+        arguments |= {"num_warps": 4, "maxnreg": 96 if form.light else 160}  # which leaves room for the merge
+        return Launch(narrow_kernel, blocks, (), arguments), _merge(call, form, results, part_jobs, part_count)
+
+    attend, merge = launches(form)
+    compiled = attend.run(device)
     if slots:
-        _merge(call, form, results, part_jobs, part_count)
+        merge.run(device)
+    _complete(compiled, (x for rows in narrow_rows(call) for x in launches(narrow_form(call, rows))), device)
 
 
 def launch(call: AttentionCall) -> None:

@@ -10,11 +10,14 @@ from plait.core.portable.launch import ceil_div, padded
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.forms import Form
+from plait.softmax.hopper.shares import LONG_SEGMENT, SHORT_ROWS
 from plait.softmax.options import FAR
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 LATENT_SIZES = (64, 512)
-_WIDE_ROWS, _NARROW_ROWS, _LEAST_ROWS = 128, 32, 8
+_WIDE_ROWS, _LEAST_ROWS = 128, 8
+_LEAST_SEGMENT = 512  # keys
+_THRIFT = 128  # bytes of a segment for each byte of its partial result
 _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
 _LEAST_BOX = 16  # rows
 
@@ -46,14 +49,24 @@ def why_not(call: AttentionCall) -> str | None:
             return f"{name} is empty, or its rows are not contiguous and aligned to 16 elements"
     if call.q.shape[1] * _group(call) > FAR:
         return "the kernel counts a batch's rows in 32 bits"
-    if call.qv is not None and not _narrow_can_count(call):
+    if call.qv is not None and not _narrow_can_count(call, *choose_kernels(call)):
         return "with qv the kernel counts a batch's steps in 32 bits"
     return None
 
 
-def _narrow_can_count(call: AttentionCall) -> bool:
-    tiles = count_tiles(call.cu_seqlens_q, call.q, _LEAST_ROWS, _group(call)) * call.k.shape[2]
-    return tiles * (key_capacity(call) // 64 + 3) < FAR
+def _tiles(call: AttentionCall, rows: int) -> int:
+    return count_tiles(call.cu_seqlens_q, call.q, rows, _group(call)) * call.k.shape[2]
+
+
+def short_tiles(call: AttentionCall, rows: int) -> int:
+    """The most tiles that hold the queries of short requests."""
+    for_each = ceil_div(max(SHORT_ROWS.value, _group(call)), rows) * call.k.shape[2]
+    return min(count_requests(call.cu_seqlens_q, call.q) * for_each, _tiles(call, rows))
+
+
+def _narrow_can_count(call: AttentionCall, rows: int, most: int) -> bool:
+    live = _tiles(call, rows) if most == FAR else short_tiles(call, rows)
+    return live * (key_capacity(call) // 64 + 2) + _tiles(call, rows) < FAR
 
 
 def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]) -> Form:
@@ -76,6 +89,7 @@ def wide_form(call: AttentionCall) -> Form:
         extras.append(min(spare // size, most))
         spare -= extras[-1] * size
     outbox, more_values, more_queries = extras
+    more_queries -= more_queries % 2 * (not outbox)  # the groups may share a slot only if the outbox orders them
     form = _form(call, _WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
     box = math.gcd(keys // (1 + fp8), form.page_size or 0)  # what a load and a page are sure to share
     return form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
@@ -83,29 +97,40 @@ def wide_form(call: AttentionCall) -> Form:
 
 def narrow_form(call: AttentionCall, rows: int) -> Form:
     """About 128 KB in flight fill the bus. More only make some blocks finish later than others."""
-    key_bytes = (call.q.shape[3] + call.v.shape[3]) * call.k.element_size()
+    value_dim = call.v.shape[3]
+    key_bytes = (call.q.shape[3] + value_dim) * call.k.element_size()
     keys = 128 if key_bytes <= 512 else 64
     if key_bytes > 1024:  # a latent step holds its memory so long that the bus would idle, so half of a third comes
-        return _form(call, rows, keys, (1 if rows == _NARROW_ROWS else 2, 2, 5))._replace(pieces=2)
-    steps = 2 if keys * key_bytes > 40 << 10 else 4
-    light = rows * max(call.v.shape[3], 2 * keys) <= 2048 and not _is_fp8(call)
-    return _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
+        form = _form(call, rows, keys, (1 if rows == SHORT_ROWS.value else 2, 2, 5))._replace(pieces=2)
+    else:
+        steps = 2 if keys * key_bytes > 40 << 10 else 4
+        light = rows * max(value_dim, 2 * keys) <= 2048 and not _is_fp8(call)
+        form = _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
+    if not (is_batch_invariant() or call.num_splits):
+        return form
+    thrifty = padded(_THRIFT * 4 * form.group * value_dim // key_bytes, _LEAST_SEGMENT)
+    return form._replace(segment_keys=min(thrifty, LONG_SEGMENT.value))
+
+
+def narrow_rows(call: AttentionCall) -> tuple[int, int]:
+    """The sizes of a narrow tile: for one query, and for more."""
+    return min(padded(_group(call), _LEAST_ROWS), SHORT_ROWS.value), SHORT_ROWS.value
 
 
 def choose_kernels(call: AttentionCall) -> tuple[int, int]:
     """(rows, most): the narrow kernel, with so many rows, takes the requests of at most `most` queries."""
     batch, tokens = call.q.shape[:2]
     group, requests = _group(call), count_requests(call.cu_seqlens_q, call.q)
-    each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, _NARROW_ROWS // group)
+    each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, SHORT_ROWS.value // group)
     # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
-    alike = call.cu_seqlens_q is None or each * requests == tokens
-    rows = min(padded(each * group, _LEAST_ROWS), _NARROW_ROWS) if alike else _NARROW_ROWS
+    alike, sizes = call.cu_seqlens_q is None or each * requests == tokens, narrow_rows(call)
+    rows = sizes[0] if alike and each * group <= sizes[0] else sizes[1]
+    ragged = call.cu_seqlens_q is not None or call.seqused_q is not None
     if call.qv is not None:
         return rows, FAR
-    if (_is_fp8(call) and call.v.shape[3] < 128) or not _narrow_can_count(call):
-        return rows, -1
     if alike and each <= short and (call.cu_seqlens_q is None or tokens <= short or not is_batch_invariant()):
-        return rows, FAR
-    # The wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch.
-    ragged = call.cu_seqlens_q is not None or call.seqused_q is not None
-    return rows, short if ragged and (is_batch_invariant() or _is_fp8(call)) else -1
+        most = FAR
+    else:  # the wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch
+        most = short if ragged and (is_batch_invariant() or _is_fp8(call)) else -1
+    fits = not (_is_fp8(call) and call.v.shape[3] < 128) and _narrow_can_count(call, rows, most)
+    return rows, most if fits else -1

@@ -26,7 +26,7 @@ class Form(NamedTuple):
     outbox: bool = False  # whether shared memory has room for one
     pieces: int = 1  # entries that a step's values take, side by side
     light: bool = False  # all warps need equally few registers, and a block starts sooner if none has to give any up
-    segmented: bool = False  # see `shares`
+    segment_keys: int = 0  # for a request of one query, if requests are cut into segments. See `shares`
 
 
 class Queries(NamedTuple):

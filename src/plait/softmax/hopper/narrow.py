@@ -49,7 +49,12 @@ from plait.softmax.hopper.shares import Stretch, clear_parts, deal_jobs, find_st
 from plait.softmax.portable.spans import Lengths
 
 _STRIP = gl.constexpr(64)
-_AT_ONCE = gl.constexpr(4)  # FP8 strips that are widened before any of their products is waited for
+
+
+@gluon.constexpr_function
+def _at_once(strips: int, fp8: bool, rows: int) -> int:
+    """Strips that are started before any of their products is waited for. FP8 ones take registers, as rows do."""
+    return 2 - strips % 2 if fp8 and rows > 16 else min(strips, 4)
 
 
 @gluon.jit
@@ -77,7 +82,7 @@ def _add_scores(
 ) -> gl.tensor:
     """Adds the products of a step's keys with the queries' strips from FIRST on."""
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2] // _STRIP
-    BATCH: gl.constexpr = min(STRIPS, _AT_ONCE) if F.fp8 else STRIPS
+    BATCH: gl.constexpr = _at_once(STRIPS, F.fp8, F.rows) if F.fp8 else STRIPS
     q_slot = fresh(q_slot)
     if not (F.fp8 or F.latent or F.dim & (F.dim - 1)):  # one product needs fewer descriptors
         q = tile_of(queries, q_slot).permute((1, 0))
@@ -126,7 +131,7 @@ def _add_values(
     """Uses up a step's entries of the ring."""
     PIECES: gl.constexpr = F.pieces
     STRIPS: gl.constexpr = len(mixes) // PIECES
-    BATCH: gl.constexpr = min(STRIPS, _AT_ONCE)
+    BATCH: gl.constexpr = _at_once(STRIPS, F.fp8, F.rows)
     updated: gl.tuple = ()
     for piece in gl.static_range(PIECES):
         entry = count * F.pieces + piece
@@ -145,10 +150,11 @@ def _add_values(
 
 @gluon.jit
 def _store_strips(starts: gl.tensor, mixes: gl.tuple, factor: gl.tensor, real: gl.tensor, F: gl.constexpr) -> None:
-    places = row_index(_STRIP, accumulator(F.rows))
+    places, factor = row_index(_STRIP, accumulator(F.rows)), factor[None, :]
     for strip in gl.static_range(len(mixes)):
         columns = strip // 2 * 2 * _STRIP + strip % 2 + 2 * places if F.fp8 else strip * _STRIP + places
-        gl.store(starts[None, :] + columns, (mixes[strip] * factor[None, :]).to(starts.dtype.element_ty), real[None, :])
+        out = gl.where(factor == 0, 0.0, mixes[strip] * factor)  # even if a value is not finite
+        gl.store(starts[None, :] + columns, out.to(starts.dtype.element_ty), real[None, :])
 
 
 @gluon.jit
@@ -215,7 +221,7 @@ def _attend(rings: Rings, scoring: Scoring, results: Results, F: gl.constexpr) -
 def _prefetch_and_attend(
     rings: Rings, batch: Batch, stretch: Stretch, x: Keys, scoring: Scoring, results: Results, F: gl.constexpr
 ) -> None:
-    if x.table is not None and not F.segmented:
+    if x.table is not None and F.segment_keys == 0:
         request, head, key = guess_first_step(batch, stretch, F)
         prefetch_keys(x, request, head, key, F)
     await_opening()
@@ -267,7 +273,7 @@ def narrow_kernel(
     capacity: int,
     least: int,
     most: int,
-    segments: int,
+    most_parts: int,
     F: gl.constexpr,
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
@@ -281,7 +287,7 @@ def narrow_kernel(
     scoring = Scoring(scale, softcap, left, right, sinks, k_scale, v_scale)
     gdc_wait()  # `deal_jobs` lets the next kernel start
 
-    stretch = find_stretch(batch, segments, F)
+    stretch = find_stretch(batch, most_parts, F)
     keys, values = Keys(k, None, table, page_count), Keys(v, None, table, page_count)
     gl.warp_specialize(
         [
@@ -289,7 +295,7 @@ def narrow_kernel(
             (_load_cache, (rings, keys, False, F)),
             (_load_cache, (rings, values, True, F)),
             (_prepare_and_load_queries, (rings, Queries(q, None, qv), stretch, part_jobs, part_count, F)),
-            (deal_jobs, (rings.jobs, batch, stretch, segments, part_jobs, F)),
+            (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, F)),
         ],
         [1, 1, 1, 1],
         [LOADER, LOADER, LOADER, LOADER],

@@ -12,6 +12,7 @@ from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
 from plait.softmax.portable.spans import visible
 
 NO_SCORE = gl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
+_TINY = gl.constexpr(2e-38)  # the least gain, as 0 times a masked score would be NaN
 _SLACK = gl.constexpr(2.0)
 
 
@@ -36,9 +37,9 @@ def capped(products: gl.tensor, scale: gl.tensor, scoring: Scoring) -> gl.tensor
 @gluon.jit
 def gain(scale: gl.tensor, scoring: Scoring) -> gl.tensor:
     if scoring.softcap is None:
-        return scale * LOG2_E
+        return gl.maximum(scale * LOG2_E, _TINY)
     else:
-        return gl.full_like(scale, scoring.softcap * LOG2_E)
+        return gl.full_like(scale, gl.maximum(scoring.softcap * LOG2_E, _TINY))
 
 
 @gluon.jit

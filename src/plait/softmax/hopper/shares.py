@@ -1,8 +1,8 @@
 """How the narrow kernel's blocks share out a batch. Each works out its own share, which spares a launch.
 
 All tiles are laid end to end, each as long as its steps and one more, and every block takes an equal stretch. A tile
-that crosses the end of a stretch is split there. With `segments`, a tile is instead cut at places that depend on its
-request alone, and a block takes the segments that start in its stretch.
+that crosses the end of a stretch is split there. With `segment_keys`, a tile is instead cut at places that depend on
+its request alone, and a block takes the segments that start in its stretch.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,8 @@ from plait.core.hopper.primitives import quotient, running_sum
 from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
 from plait.softmax.hopper.rings import Ring, await_opening, by_lane, post_job, record_of
 
-CUT_ROWS = gl.constexpr(32)  # a request is cut into segments if it has at most so many rows, or a single query
-SEGMENT_KEYS = gl.constexpr(512)  # in a segment, or up to 4 times as many if that is needed for _THRIFT
-_THRIFT = gl.constexpr(128)  # bytes of keys and values for each byte of a partial result
+SHORT_ROWS = gl.constexpr(32)  # a request is short if it has at most so many, or a single query
+LONG_SEGMENT = gl.constexpr(2048)  # keys
 _LEAST_STRETCH = gl.constexpr(2)
 _FRACTION_BITS = gl.constexpr(7)
 _SCAN = gl.constexpr(128)
@@ -41,38 +40,33 @@ def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _live_tiles(batch: Batch, request: Request, F: gl.constexpr) -> gl.tensor:
-    """Of all heads. The tiles after them are padding, and count as one step."""
-    return gl.minimum(gl.cdiv(request.used * F.group, F.rows), request.tiles) * batch.kv_heads
+def _live_tiles(batch: Batch, request: Request, most_parts: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Of all heads. The tiles after them count as one step: padding, or all of them if none may be split."""
+    live = gl.minimum(gl.cdiv(request.used * F.group, F.rows), request.tiles) * batch.kv_heads
+    return live if F.segment_keys > 0 else gl.where(most_parts > 1, live, 0)
 
 
 @gluon.jit
-def _extent(batch: Batch, request: Request, F: gl.constexpr) -> gl.tensor:
-    return _live_tiles(batch, request, F) * request.steps + request.tiles * batch.kv_heads
+def _extent(batch: Batch, request: Request, most_parts: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    return _live_tiles(batch, request, most_parts, F) * request.steps + request.tiles * batch.kv_heads
 
 
 @gluon.jit
-def _segment_steps(request: Request, segments: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    """Only a request of few rows is cut, which bounds the partial results."""
-    KEY_BYTES: gl.constexpr = (F.dim + F.value_dim) * (1 if F.fp8 else 2)
-    rows = gl.minimum(request.used, CUT_ROWS) * F.group
-    keys = gl.minimum(gl.maximum(rows * (4 * F.value_dim * _THRIFT // KEY_BYTES), SEGMENT_KEYS), 4 * SEGMENT_KEYS)
-    size = quotient(keys, F.keys)
-    parts = gl.minimum(gl.maximum(quotient(request.steps + size // 2, size), 1), segments)
-    return gl.where(
-        (request.used == 1) | (request.used <= CUT_ROWS // F.group),
-        quotient(request.steps + parts - 1, parts),
-        request.steps,
-    )
+def _segment_steps(request: Request, most_parts: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Only a short request is cut, which bounds the partial results."""
+    size = gl.minimum(gl.minimum(gl.maximum(request.used, 1), SHORT_ROWS) * F.segment_keys, LONG_SEGMENT) // F.keys
+    parts = gl.minimum(gl.maximum(quotient(request.steps + size // 2, size), 1), most_parts)
+    short = (request.used == 1) | (request.used <= SHORT_ROWS // F.group)
+    return gl.where(short, quotient(request.steps + parts - 1, parts), request.steps)
 
 
 @gluon.jit
-def _slots(batch: Batch, request: Request, segments: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    if not F.segmented:
+def _slots(batch: Batch, request: Request, most_parts: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    if F.segment_keys == 0:
         return 0 * request.steps
     else:
-        parts = gl.cdiv(request.steps, _segment_steps(request, segments, F))
-        return gl.where(parts > 1, parts * _live_tiles(batch, request, F), 0)
+        parts = gl.cdiv(request.steps, _segment_steps(request, most_parts, F))
+        return gl.where(parts > 1, parts * _live_tiles(batch, request, most_parts, F), 0)
 
 
 @gluon.jit
@@ -97,20 +91,21 @@ def _latest(
 
 
 @gluon.jit
-def find_stretch(batch: Batch, segments: gl.tensor, F: gl.constexpr) -> Stretch:
+def find_stretch(batch: Batch, most_parts: gl.tensor, F: gl.constexpr) -> Stretch:
     FIRST: gl.constexpr = 0 if batch.lengths.cu_seqlens_q is None else -1
     total, all_slots, earliest, block = 0, 0, 0, gl.program_id(0)
     if FIRST == 0 and batch.requests == 1:
         only = read_request(batch, gl.to_tensor(0), gl.to_tensor(0), F)
-        total, all_slots = _extent(batch, only, F), _slots(batch, only, segments, F)
+        total, all_slots = _extent(batch, only, most_parts, F), _slots(batch, only, most_parts, F)
     else:
         for first in range(FIRST, batch.requests - FIRST, _SCAN):
             some = _read_requests(batch, first, earliest, F)
-            measures = (_extent(batch, some, F), _slots(batch, some, segments, F), some.start)
+            measures = (_extent(batch, some, most_parts, F), _slots(batch, some, most_parts, F), some.start)
             extent, slots, earliest = gl.reduce(measures, 0, _sums)
             total, all_slots = total + extent, all_slots + slots
     bits = gl.where(total < 1 << 30 - _FRACTION_BITS, _FRACTION_BITS, 0)
-    size = gl.maximum(quotient((total << bits) + gl.num_programs(0) - 1, gl.num_programs(0)), _LEAST_STRETCH << bits)
+    least = gl.minimum(most_parts, _LEAST_STRETCH)
+    size = gl.maximum(quotient((total << bits) + gl.num_programs(0) - 1, gl.num_programs(0)), least << bits)
     own_first, own_end = block * size >> bits, gl.minimum((block + 1) * size >> bits, total)
 
     # Each round ends on the last request that starts no later than the stretch. The next round begins with it.
@@ -118,9 +113,9 @@ def find_stretch(batch: Batch, segments: gl.tensor, F: gl.constexpr) -> Stretch:
     while (number >= first + _SCAN - 1) & (number <= batch.requests) & (batch.requests > 1):
         first = number
         some = _read_requests(batch, first, start, F)
-        extents, slots = _extent(batch, some, F), _slots(batch, some, segments, F)
+        extents, slots = _extent(batch, some, most_parts, F), _slots(batch, some, most_parts, F)
         positions = position + running_sum(extents, 0) - extents
-        if F.segmented:
+        if F.segment_keys > 0:
             slots = slot + running_sum(slots, 0) - slots
         reached = positions <= own_first
         candidates = (
@@ -152,8 +147,8 @@ def guess_first_step(batch: Batch, stretch: Stretch, F: gl.constexpr) -> gl.tupl
 def clear_parts(stretch: Stretch, part_jobs: gl.tensor, part_count: gl.tensor, F: gl.constexpr) -> None:
     """Without segments a block lists at most two parts: one that began before it, and one that goes on after it."""
     block = gl.program_id(0)
-    gl.store(part_count, stretch.all_slots if F.segmented else 2 * gl.num_programs(0), block == 0)
-    if not F.segmented:
+    gl.store(part_count, stretch.all_slots if F.segment_keys > 0 else 2 * gl.num_programs(0), block == 0)
+    if F.segment_keys == 0:
         gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
 
 
@@ -169,7 +164,7 @@ def deal_jobs(
     jobs: Ring,
     batch: Batch,
     stretch: Stretch,
-    segments: gl.tensor,
+    most_parts: gl.tensor,
     part_jobs: gl.tensor,
     F: gl.constexpr,
 ) -> None:
@@ -179,7 +174,7 @@ def deal_jobs(
     here, count = stretch.first, 0
     while here < stretch.end:
         request = read_request(batch, number, start, F)
-        live, extent = _live_tiles(batch, request, F), _extent(batch, request, F)
+        live, extent = _live_tiles(batch, request, most_parts, F), _extent(batch, request, most_parts, F)
         while here < gl.minimum(position + extent, stretch.end):
             index, steps = quotient(here - position, request.steps + 1), request.steps
             tile_first = position + index * (steps + 1)
@@ -187,13 +182,14 @@ def deal_jobs(
             if index >= live:
                 index, steps, tile_first, after_tile = here - position - live * steps, 1, here, here + 1
             first_step = here - tile_first
-            if not F.segmented:
+            if F.segment_keys == 0:
                 first_block = _block_at(tile_first, stretch)
                 part, parts = block - first_block, _block_at(tile_first + steps - 1, stretch) - first_block + 1
-                end_step, slot = gl.minimum(stretch.end - tile_first, steps), first_block + block
+                end_step = gl.where(index < live, gl.minimum(stretch.end - tile_first, steps), request.steps)
+                slot = first_block + block
                 entry, here = 2 * block + (part == 0).to(gl.int32), after_tile
             else:
-                size = _segment_steps(request, segments, F)
+                size = _segment_steps(request, most_parts, F)
                 part, parts = gl.cdiv(first_step, size), gl.cdiv(steps, size)
                 first_step, end_step, slot = part * size, part * size + size, first_slot + index * parts + part
                 entry, here = slot, gl.minimum(tile_first + end_step, after_tile)
@@ -206,7 +202,7 @@ def deal_jobs(
                 post_job(jobs, count, record)
                 gl.store(part_jobs + entry.to(gl.int64) * RECORD + fields, record, parts > 1)
                 count += 1
-        position, first_slot = position + extent, first_slot + _slots(batch, request, segments, F)
+        position, first_slot = position + extent, first_slot + _slots(batch, request, most_parts, F)
         if batch.lengths.cu_seqlens_q is not None:
             start += request.length
         number += 1

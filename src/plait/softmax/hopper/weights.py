@@ -87,3 +87,12 @@ def packed(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     NARROW: gl.constexpr = "cvt.rn.bf16x2.f32" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32"
     ASM: gl.constexpr = NARROW + " $0, $3, $2; mov.b32 $1, 0;"
     return gl.inline_asm_elementwise(ASM, "=r,=r,f,f", [weights], gl.int32, is_pure=True, pack=2)
+
+
+@gluon.jit
+def as_outputs(mix: gl.tensor, factor: gl.tensor, job: Job) -> gl.tensor:
+    """Rows that are padding or see no key give 0, even if a value that other rows see is not finite."""
+    mix *= factor
+    if (job.used < job.length) | (job.shift < 0):
+        mix = gl.where(factor == 0, 0.0, mix)
+    return mix

@@ -51,7 +51,7 @@ from plait.softmax.hopper.rings import (
     tile_of,
     tile_ring,
 )
-from plait.softmax.hopper.weights import ROWS, Rows, lane_sums, packed, rescale, soften
+from plait.softmax.hopper.weights import ROWS, Rows, as_outputs, lane_sums, packed, rescale, soften
 
 
 @gluon.jit
@@ -122,7 +122,8 @@ def _attend(
         mix = warpgroup_mma_wait(0, deps=[mix])
         release(rings.v, done - 1)
         release(rings.jobs, count)
-        post_rows(outbox, own_tile, mix * relabel(factor, gl.SliceLayout(1, MIX))[:, None], job, results, F)
+        out = as_outputs(mix, relabel(factor, gl.SliceLayout(1, MIX))[:, None], job)
+        post_rows(outbox, own_tile, out, job, results, F)
         count, done = uniform(count + 1), uniform(done)
 
 
