@@ -130,6 +130,24 @@ def test_decode_of_uneven_lengths(num_splits):
         check(cases.decode(lengths, 8, 128), num_splits=num_splits)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (1, 3000), (200, 200), (40, 3000)])
+def test_scratch_is_not_overrun(queries, keys, monkeypatch):
+    """Each allocation of the call is the start of a larger one, whose rest must stay as it is."""
+    case, guards = cases.paged([queries] * 2, [keys] * 2), []
+
+    def guarded(like, *shape, dtype=None):
+        shape = torch.Size(shape[0] if isinstance(shape[0], tuple) else shape)
+        memory = torch.full((shape.numel() + 2**16,), 7, dtype=dtype or like.dtype, device=like.device)
+        guards.append(memory[shape.numel() :])
+        return memory[: shape.numel()].view(shape)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", guarded)
+        run(case)
+    assert len(guards) >= 5
+    assert all((guard == 7).all() for guard in guards)
+
+
 def test_padded_queries(either_kernel):
     case = cases.dense(4, 200, 2500) | {"seqused_q": ints([1, 200, 0, 77]), "seqused_k": ints([2500, 600, 9, 80])}
     check(case | {"causal": True})

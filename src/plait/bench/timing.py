@@ -9,6 +9,7 @@ import torch
 
 REPLAYS = 15
 HOST_RUNS = 200
+REST = 0.2  # seconds. After a heavy case the power limit keeps the clock low, which would count against the next
 FLUSH_BYTES = 256 << 20  # several times any card's L2
 
 
@@ -24,6 +25,8 @@ def _flush_buffer(device: int) -> torch.Tensor:
 def time_eager(run: Callable[[], object]) -> float:
     """Includes whatever time the GPU spends waiting for the host."""
     flush, times = _flush_buffer(torch.cuda.current_device()), []
+    torch.cuda.synchronize()
+    time.sleep(REST)
     for _ in range(REPLAYS):
         flush.sum()  # a read leaves no dirty lines for the timed work to write back
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

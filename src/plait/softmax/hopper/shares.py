@@ -103,6 +103,8 @@ def find_stretch(batch: Batch, most_parts: gl.tensor, F: gl.constexpr) -> Stretc
             measures = (_extent(batch, some, most_parts, F), _slots(batch, some, most_parts, F), some.start)
             extent, slots, earliest = gl.reduce(measures, 0, _sums)
             total, all_slots = total + extent, all_slots + slots
+    if F.segment_keys == 0:  # one part that began before a block, and one that goes on after it
+        all_slots = gl.where(most_parts > 1, 2 * gl.num_programs(0), 0)
     bits = gl.where(total < 1 << 30 - _FRACTION_BITS, _FRACTION_BITS, 0)
     least = gl.minimum(most_parts, _LEAST_STRETCH)
     size = gl.maximum(quotient((total << bits) + gl.num_programs(0) - 1, gl.num_programs(0)), least << bits)
@@ -145,11 +147,11 @@ def guess_first_step(batch: Batch, stretch: Stretch, F: gl.constexpr) -> gl.tupl
 
 @gluon.jit
 def clear_parts(stretch: Stretch, part_jobs: gl.tensor, part_count: gl.tensor, F: gl.constexpr) -> None:
-    """Without segments a block lists at most two parts: one that began before it, and one that goes on after it."""
+    """Without segments, a block may leave its two entries of the list unused."""
     block = gl.program_id(0)
-    gl.store(part_count, stretch.all_slots if F.segment_keys > 0 else 2 * gl.num_programs(0), block == 0)
+    gl.store(part_count, stretch.all_slots, block == 0)
     if F.segment_keys == 0:
-        gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0)
+        gl.store(part_jobs + 2 * block * RECORD + gl.arange(0, 2 * RECORD, by_lane()), 0, 2 * block < stretch.all_slots)
 
 
 @gluon.jit
