@@ -44,9 +44,7 @@ def flash_attn_func(
     negative. Tuning and backward options have no effect.
     """
     function = "flash_attn_func"
-    refuse(function, _flash.NO_MODS, score_mod=score_mod, mask_mod=mask_mod)
-    refuse(function, _flash.NO_MODS, aux_tensors=aux_tensors, aux_scalars=aux_scalars)
-    refuse(function, _flash.NO_MODS, gather_kv_indices=gather_kv_indices, block_sparse_tensors=block_sparse_tensors)
+    _refuse_mods(function, score_mod, mask_mod, aux_tensors, aux_scalars, gather_kv_indices, block_sparse_tensors)
     splits = _flash.splits_unless_default(num_splits)
     options = _flash.Options(
         softmax_scale, causal, window_size, softcap, return_lse, num_splits=splits, sinks=learnable_sink, qv=qv
@@ -95,9 +93,7 @@ def flash_attn_varlen_func(
     [pages, page_size, kv_heads, dim], and `seqused_k` counts each request's keys.
     """
     function = "flash_attn_varlen_func"
-    refuse(function, _flash.NO_MODS, score_mod=score_mod, mask_mod=mask_mod)
-    refuse(function, _flash.NO_MODS, aux_tensors=aux_tensors, aux_scalars=aux_scalars)
-    refuse(function, _flash.NO_MODS, gather_kv_indices=gather_kv_indices, block_sparse_tensors=block_sparse_tensors)
+    _refuse_mods(function, score_mod, mask_mod, aux_tensors, aux_scalars, gather_kv_indices, block_sparse_tensors)
     splits = _flash.splits_unless_default(num_splits)
     options = _flash.Options(
         softmax_scale, causal, window_size, softcap, return_lse, num_splits=splits, sinks=learnable_sink, qv=qv
@@ -147,6 +143,20 @@ def get_scheduler_metadata(
     seqlen_k_per_split: int | None = None,
 ) -> None:
     """Returns None, to pass back as `scheduler_metadata`: plait plans each call on the device."""
+
+
+def _refuse_mods(
+    function: str,
+    score_mod: object,
+    mask_mod: object,
+    aux_tensors: object,
+    aux_scalars: object,
+    gather_kv_indices: object,
+    block_sparse_tensors: object,
+) -> None:
+    refuse(function, _flash.NO_MODS, score_mod=score_mod, mask_mod=mask_mod)
+    refuse(function, _flash.NO_MODS, aux_tensors=aux_tensors, aux_scalars=aux_scalars)
+    refuse(function, _flash.NO_MODS, gather_kv_indices=gather_kv_indices, block_sparse_tensors=block_sparse_tensors)
 
 
 def _attend(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from plait.softmax.options import FAR
+
 
 class AttentionCall(NamedTuple):
     q: Tensor
@@ -30,6 +32,11 @@ class AttentionCall(NamedTuple):
     right: int | None
     chunk: int  # 0 for none
     num_splits: int  # 0 to let the backend choose
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a request can have."""
+        return min(self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1]), FAR)
 
     @property
     def compiled_sizes(self) -> tuple[int, ...]:

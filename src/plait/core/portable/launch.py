@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +83,17 @@ class Launch(NamedTuple):
 
     def compile(self, device: torch.device) -> None:
         _call(functools.partial(self.kernel.run, grid=(1,), warmup=True), device, *self.arguments, **self.constants)
+
+
+_completed: set[object] = set()  # compiled kernels whose companions are compiled too
+
+
+def compile_companions(compiled: object, companions: Callable[[], Iterable[Launch]], device: torch.device) -> None:
+    """Once for each kernel that ran, compiles those that the same call may need at other lengths."""
+    if compiled is not None and compiled not in _completed:
+        for companion in companions():
+            companion.compile(device)
+        _completed.add(compiled)
 
 
 def _call(function: Callable[..., Any], device: torch.device, *arguments: Any, **constants: Any) -> Any:

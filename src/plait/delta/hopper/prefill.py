@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from plait.core.portable.descriptors import as_describable, describable, empty_describable
-from plait.core.portable.launch import Launch, describe, run
+from plait.core.portable.launch import Launch, compile_companions, describe, run
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.core.portable.views import pool_view, view
 from plait.delta.calls import PrefillCall
@@ -20,7 +20,6 @@ from plait.delta.portable.states import states_of
 
 _DIM = D.value
 _MILDEST_BOUND = -5.0  # a gate that stays above it keeps every chunk's decay within the range of bf16
-_completed: set[object] = set()  # compiled kernels whose companions are compiled too
 
 
 def why_not(call: PrefillCall) -> str | None:
@@ -95,10 +94,7 @@ def _launch_into(call: PrefillCall, out: Tensor) -> None:
     compiled = runs(table, paired_entries(len(table), requests, share, mixes)).run(device)
     for join in joins() if later_pieces else []:
         join.run(device)
-    if compiled is not None and compiled not in _completed:  # then no other length has to wait for the compiler
-        for other in (runs(table, range(1)), runs(table, range(0)), *joins()):
-            other.compile(device)
-        _completed.add(compiled)
+    compile_companions(compiled, lambda: (runs(table, range(1)), runs(table, range(0)), *joins()), device)
 
 
 def launch(call: PrefillCall) -> None:

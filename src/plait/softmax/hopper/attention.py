@@ -1,6 +1,6 @@
 """Attention on Hopper: allocates scratch, and launches the wide and narrow kernels with their plan and merge."""
 
-from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,13 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from plait.core.backend import is_batch_invariant
-from plait.core.portable.launch import Launch, ceil_div, describe, run
-from plait.core.portable.ragged import count_requests, count_tiles
+from plait.core.portable.launch import Launch, ceil_div, compile_companions, describe, run
+from plait.core.portable.ragged import count_requests
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.choices import (
+    all_tiles,
     choose_kernels,
-    key_capacity,
     narrow_form,
     narrow_rows,
     short_tiles,
@@ -35,7 +35,6 @@ __all__ = ["launch", "why_not"]
 
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _MOST_SEGMENTS = 64
-_completed: set[Any] = set()
 
 
 def _key_boxes(x: Tensor, form: Form) -> TensorDescriptor | None:
@@ -80,7 +79,7 @@ def _batch(call: AttentionCall) -> dict[str, Any]:
         "requests": count_requests(call.cu_seqlens_q, call.q),
         "tokens": call.q.shape[1],
         "kv_heads": call.k.shape[2],
-        "capacity": key_capacity(call),
+        "capacity": call.capacity,
         **_window(call),
     }
 
@@ -103,22 +102,11 @@ def _merge(call: AttentionCall, form: Form, results: Results, part_jobs: Tensor,
     )
 
 
-def _complete(compiled: Any, others: Iterable[Launch], device: torch.device) -> None:
-    """Once for each kernel, compiles those that the same call may need at other lengths."""
-    if compiled is not None and compiled not in _completed:
-        for other in others:
-            other.compile(device)
-        _completed.add(compiled)
-
-
 def _launch_wide(call: AttentionCall, least: int) -> None:
     """The requests that use at least `least` queries."""
     form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
-    processors, tiles = describe(device).processors, count_tiles(call.cu_seqlens_q, call.q, form.rows, form.group)
-    tiles *= call.k.shape[2]
-    most_parts = min(
-        call.num_splits or processors, MOST_PARTS.value, key_capacity(call) // (LEAST_PART.value * form.keys)
-    )
+    processors, tiles = describe(device).processors, all_tiles(call, form.rows)
+    most_parts = min(call.num_splits or processors, MOST_PARTS.value, call.capacity // (LEAST_PART.value * form.keys))
     even = requests == 1 or (call.seqused_k is None and call.cu_seqlens_k is None and call.cu_seqlens_q is None)
     if is_batch_invariant() or (even and 2 * call.q.shape[:3].numel() > processors * form.rows):
         most_parts = 1
@@ -143,12 +131,12 @@ def _launch_wide(call: AttentionCall, least: int) -> None:
     merge = _merge(call, form, results, part_jobs, plan[0, PART_COUNT.value :])
     if slots:
         merge.run(device)
-    _complete(compiled, [] if is_batch_invariant() else [merge], device)
+    compile_companions(compiled, lambda: [] if is_batch_invariant() else [merge], device)
 
 
 def _segment_slots(call: AttentionCall, form: Form, segments: int) -> int:
     """The most partial results that a batch can have."""
-    steps, size = ceil_div(key_capacity(call), form.keys) + (call.first_key is not None), form.segment_keys // form.keys
+    steps, size = ceil_div(call.capacity, form.keys) + (call.first_key is not None), form.segment_keys // form.keys
     parts = min(segments, (steps + size // 2) // size)
     return short_tiles(call, form.rows) * parts if parts > 1 else 0
 
@@ -162,7 +150,7 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
         most_parts = min(call.num_splits or ceil_div(processors, call.k.shape[2]), _MOST_SEGMENTS)
         slots = _segment_slots(call, form, most_parts)
     else:
-        most_parts, slots = (blocks, 2 * blocks) if key_capacity(call) > _UNSPLIT_KEYS else (1, 0)
+        most_parts, slots = (blocks, 2 * blocks) if call.capacity > _UNSPLIT_KEYS else (1, 0)
     results, part_jobs, part_count = _scratch(call, form, slots, 1)
 
     def launches(form: Form) -> tuple[Launch, Launch]:
@@ -175,7 +163,8 @@ def _launch_narrow(call: AttentionCall, rows: int, most: int) -> None:
     compiled = attend.run(device)
     if slots:
         merge.run(device)
-    _complete(compiled, (x for rows in narrow_rows(call) for x in launches(narrow_form(call, rows))), device)
+    forms = (narrow_form(call, size) for size in narrow_rows(call))
+    compile_companions(compiled, lambda: chain.from_iterable(map(launches, forms)), device)
 
 
 def launch(call: AttentionCall) -> None:

@@ -22,10 +22,6 @@ _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reduct
 _LEAST_BOX = 16  # rows
 
 
-def key_capacity(call: AttentionCall) -> int:
-    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
-
-
 def _group(call: AttentionCall) -> int:
     return call.q.shape[2] // call.k.shape[2]
 
@@ -54,19 +50,19 @@ def why_not(call: AttentionCall) -> str | None:
     return None
 
 
-def _tiles(call: AttentionCall, rows: int) -> int:
+def all_tiles(call: AttentionCall, rows: int) -> int:
     return count_tiles(call.cu_seqlens_q, call.q, rows, _group(call)) * call.k.shape[2]
 
 
 def short_tiles(call: AttentionCall, rows: int) -> int:
     """The most tiles that hold the queries of short requests."""
     for_each = ceil_div(max(SHORT_ROWS.value, _group(call)), rows) * call.k.shape[2]
-    return min(count_requests(call.cu_seqlens_q, call.q) * for_each, _tiles(call, rows))
+    return min(count_requests(call.cu_seqlens_q, call.q) * for_each, all_tiles(call, rows))
 
 
 def _narrow_can_count(call: AttentionCall, rows: int, most: int) -> bool:
-    live = _tiles(call, rows) if most == FAR else short_tiles(call, rows)
-    return live * (key_capacity(call) // 64 + 2) + _tiles(call, rows) < FAR
+    live = all_tiles(call, rows) if most == FAR else short_tiles(call, rows)
+    return live * (call.capacity // 64 + 2) + all_tiles(call, rows) < FAR
 
 
 def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]) -> Form:

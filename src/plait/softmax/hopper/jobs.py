@@ -82,6 +82,11 @@ def as_job(x: tl.tuple) -> Job:
 
 
 @triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
 def boundary(batch: Batch, number: tl.tensor) -> tl.tensor:
     """A request starts at the largest of these up to its own, so no two overlap, whatever `cu_seqlens_q` holds."""
     if batch.lengths.cu_seqlens_q is None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import follow_previous_kernel, kernel
-from plait.softmax.hopper.jobs import FIELDS, RECORD, Batch, Request, boundary, make_job, read_request
+from plait.softmax.hopper.jobs import FIELDS, RECORD, Batch, Request, boundary, larger, make_job, read_request
 from plait.softmax.portable.spans import Lengths
 
 # The header that comes before the jobs.
@@ -22,14 +22,9 @@ _L2_BYTES = tl.constexpr(24 << 20)  # each half of the 50 MB keeps its own copy 
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit
 def _read_requests(batch: Batch, first: tl.tensor, earliest: tl.tensor, F: tl.constexpr) -> Request:
     numbers = first + tl.arange(0, _SCAN)
-    starts = tl.associative_scan(tl.maximum(boundary(batch, numbers), earliest), 0, _larger)
+    starts = tl.associative_scan(tl.maximum(boundary(batch, numbers), earliest), 0, larger)
     return read_request(batch, numbers, starts, F)
 
 

@@ -23,9 +23,8 @@ class Ring(NamedTuple):
 
 class Rings(NamedTuple):
     jobs: Ring
-    spoiled: (
-        gl.shared_memory_descriptor
-    )  # for each job, whether its result is NaN. Final once its last values are ready
+    # For each job, whether its result is NaN. Final once its last values are ready.
+    spoiled: gl.shared_memory_descriptor
     q: Ring
     k: Ring
     v: Ring

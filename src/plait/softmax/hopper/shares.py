@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from plait.core.hopper.primitives import quotient, running_sum
-from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, make_job, read_request
+from plait.softmax.hopper.jobs import RECORD, Batch, Request, boundary, larger, make_job, read_request
 from plait.softmax.hopper.rings import Ring, await_opening, by_lane, post_job, record_of
 
 SHORT_ROWS = gl.constexpr(32)  # a request is short if it has at most so many, or a single query
@@ -32,11 +32,6 @@ class Stretch(NamedTuple):
     start: gl.tensor
     position: gl.tensor
     slot: gl.tensor
-
-
-@gluon.jit
-def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return gl.maximum(a, b)
 
 
 @gluon.jit
@@ -74,7 +69,7 @@ def _read_requests(batch: Batch, first: gl.tensor, earliest: gl.tensor, F: gl.co
     numbers = first + gl.arange(0, _SCAN, by_lane(gl.num_warps()))
     starts = boundary(batch, numbers)
     if batch.lengths.cu_seqlens_q is not None:
-        starts = gl.associative_scan(gl.maximum(starts, earliest), 0, _larger)
+        starts = gl.associative_scan(gl.maximum(starts, earliest), 0, larger)
     return read_request(batch, numbers, starts, F)
 
 

@@ -46,11 +46,6 @@ def _key_blocks(dim: int) -> tuple[int, int]:
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def _capacity(call: AttentionCall) -> int:
-    """The most keys that a request can have."""
-    return min(call.k.shape[1] * (1 if call.page_table is None else call.page_table.shape[1]), FAR)
-
-
 def _group(call: AttentionCall) -> int:
     return call.q.shape[2] // call.k.shape[2]
 
@@ -91,7 +86,7 @@ def choose_tiles(call: AttentionCall, decode: bool) -> Tiles:
 
 def choose_splits(call: AttentionCall, tiles: Tiles) -> int:
     """Splits the keys only as far as it takes to fill the GPU."""
-    steps = ceil_div(_capacity(call), tiles.keys)
+    steps = ceil_div(call.capacity, tiles.keys)
     if call.num_splits:
         return max(1, min(call.num_splits, steps, 1024))
     batch, tokens, heads, _ = call.q.shape
@@ -134,7 +129,7 @@ def _launch_flash(
         FAR if call.right is None else call.right,
         count_requests(call.cu_seqlens_q, call.q),
         tokens,
-        _capacity(call),
+        call.capacity,
         call.k.shape[0],
         GROUP=_group(call),
         CHUNK=call.chunk,
@@ -169,7 +164,7 @@ def _launch_short(call: AttentionCall, short: int) -> None:
     batch, tokens, heads, value_dim = call.out.shape
     tiles, requests = choose_tiles(call, _group(call) <= _DECODE_ROWS), count_requests(call.cu_seqlens_q, call.q)
     segments = min(call.num_splits or ceil_div(describe(call.q.device).processors, call.k.shape[2]), _MAX_SEGMENTS)
-    possible = max(1, min(segments, ceil_div(_capacity(call), SEGMENT_STEPS.value * tiles.keys)))
+    possible = max(1, min(segments, ceil_div(call.capacity, SEGMENT_STEPS.value * tiles.keys)))
     rows, columns = min(batch * tokens, requests * short), padded(value_dim, 16)
     outs = call.q.new_empty(possible if possible > 1 else 0, rows, heads, columns, dtype=torch.float32)
     lses, counts = outs.new_empty(outs.shape[:-1]), outs.new_empty(rows, heads, dtype=torch.int32)
