@@ -14,6 +14,7 @@ from plait.bench.families import (
     PagedPrefillCase,
     PrefillCase,
     RaggedCase,
+    RaggedLatentCase,
     ResidualCase,
     StepCase,
     VerifyCase,
@@ -41,6 +42,7 @@ SMALL = [
     PagedDecodeCase(4, 2, 32, 32, 3, 64),
     Fp8DecodeCase(4, 2, 32, 32, 3, 64),
     LatentDecodeCase(3, 1, 48, 32, 3, 70, page_size=64),
+    RaggedLatentCase("latent-decode", "uneven", 3, 1, 48, (1, 1), (70, 5), 32),
 ]
 
 

@@ -186,8 +186,8 @@ def test_paged_decode_reads_shuffled_pages_of_16(monkeypatch):
         ("residual", [1.5, 1.5, 1.5, 1.5, 1.5, 2.1, 41, 82, 137]),
         ("packed-attention", [171]),
         ("paged-prefill", [*[347] * 8, 344, 132, 344, 257]),
-        ("paged-decode", [16, 125, 125, 62.6, 125, 126]),
-        ("latent-decode", [71, 71]),
+        ("paged-decode", [16, 125, 125, 62.6, 125, 126, 7.8, 15.6, 105, 211, 106]),
+        ("latent-decode", [71, 71, 4.4, 4.5, 59.5, 60]),
     ],
 )
 def test_floors_on_an_h200(family, floors):
@@ -211,7 +211,7 @@ def test_replay_moves_81_kib_for_each_fp32_head():
 
 def test_every_case_has_its_own_name():
     assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 12, 1, 12, 6, 2]
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 12, 1, 12, 11, 6]
     assert {*BASELINES.values(), *WITHOUT_RING.values(), *BARE.values(), *PLAIN, *PLAIN.values()} <= set(CASES)
 
 

@@ -29,7 +29,7 @@ def forced():
 def either_kernel(request, monkeypatch):
     """Each must be right on any batch, since the host chooses without seeing the lengths."""
     choice = (32, FAR) if request.param == "narrow" else (32, -1)
-    monkeypatch.setattr("plait.softmax.hopper.attention.choose_kernels", lambda call: choice)
+    monkeypatch.setattr("plait.softmax.hopper.choices.choose_kernels", lambda call: choice)
 
 
 def check(case, **native_only):
@@ -130,10 +130,14 @@ def test_decode_of_uneven_lengths(num_splits):
         check(cases.decode(lengths, 8, 128), num_splits=num_splits)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (1, 3000), (200, 200), (40, 3000)])
-def test_scratch_is_not_overrun(queries, keys, monkeypatch):
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(
+    ("requests", "queries", "keys"),
+    [(2, 1, 100), (2, 1, 3000), (40, 1, 2100), (90, 2, 4200), (2, 200, 200), (2, 40, 3000)],
+)
+def test_scratch_is_not_overrun(requests, queries, keys, invariant, monkeypatch):
     """Each allocation of the call is the start of a larger one, whose rest must stay as it is."""
-    case, guards = cases.paged([queries] * 2, [keys] * 2), []
+    case, guards = cases.paged([queries] * requests, [keys] * requests), []
 
     def guarded(like, *shape, dtype=None):
         shape = torch.Size(shape[0] if isinstance(shape[0], tuple) else shape)
@@ -141,7 +145,7 @@ def test_scratch_is_not_overrun(queries, keys, monkeypatch):
         guards.append(memory[shape.numel() :])
         return memory[: shape.numel()].view(shape)
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, plait.batch_invariant(invariant):
         patch.setattr(torch.Tensor, "new_empty", guarded)
         run(case)
     assert len(guards) >= 5
@@ -192,3 +196,14 @@ def test_error_is_near_cudnns(dim, value_dim, dtype):
         expected = reference.attention(q, k, v, causal=causal)
         ours = plait.attention(q, k, v, causal=causal)
         assert (ours - expected).norm() <= 1.5 * (theirs.transpose(1, 2) - expected).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_soft_cap_adds_no_error(either_kernel, dtype):
+    """A cap multiplies the error of its tanh. The portable kernel's is exact to fp32."""
+    for cap, sharpness in ((30.0, 1), (50.0, 3), (50.0, 10), (30.0, 30)):
+        case = cases.packed([200], [1024], 8, 2, 128, dtype=dtype) | {"softcap": cap}
+        case["q"] *= sharpness
+        expected, ours = run(case, reference)[0], run(case)[0]
+        with plait.use_backend("triton"):
+            assert (ours - expected).norm() <= 1.5 * (run(case)[0] - expected).norm()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from plait.softmax.hopper.choices import choose_kernels, why_not
+from plait.softmax.hopper.choices import WIDE_ROWS, choose_passes, why_not
 
 
 def call_of(monkeypatch, tokens, requests, heads, kv_heads, dim, value_dim, latent=False):
@@ -23,10 +23,29 @@ def call_of(monkeypatch, tokens, requests, heads, kv_heads, dim, value_dim, late
     return calls[0]
 
 
-@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (256, 256), (8193, 256), (65537, 512)])
-def test_in_batch_invariant_mode_a_decode_is_narrow_in_any_batch(monkeypatch, tokens, requests):
+BATCHES = [(1, 1), (256, 256), (512, 256), (300, 256), (8193, 256), (65537, 512)]  # tokens, requests
+
+
+def rows_for(passes, queries):
+    """Fails unless exactly one pass takes a request of so many queries."""
+    (rows,) = (taken.rows for taken in passes if taken.least <= queries <= taken.most)
+    return rows
+
+
+@pytest.mark.parametrize(("tokens", "requests"), BATCHES)
+def test_in_batch_invariant_mode_a_requests_size_picks_its_kernel(monkeypatch, tokens, requests):
     with plait.batch_invariant():
-        assert choose_kernels(call_of(monkeypatch, tokens, requests, 64, 8, 128, 128))[1] >= 1
+        passes = choose_passes(call_of(monkeypatch, tokens, requests, 64, 8, 128, 128))
+    for queries in range(min(tokens, 9) + 1):
+        assert (rows_for(passes, queries) == WIDE_ROWS) == (queries > 4)
+
+
+@pytest.mark.parametrize(("tokens", "requests"), BATCHES)
+def test_in_batch_invariant_mode_a_latent_decode_always_gets_tiles_that_fold(monkeypatch, tokens, requests):
+    with plait.batch_invariant():
+        passes = choose_passes(call_of(monkeypatch, tokens, requests, 12, 1, 64, 512, latent=True))
+    assert rows_for(passes, 1) == 16
+    assert max(rows_for(passes, queries) for queries in (0, 2, 100)) < WIDE_ROWS
 
 
 def test_latent_attention_is_refused_only_where_steps_could_overflow(monkeypatch):

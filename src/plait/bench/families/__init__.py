@@ -10,9 +10,15 @@ from plait.bench.families.attention import AttentionCase
 from plait.bench.families.base import Case
 from plait.bench.families.decode import DecodeCase
 from plait.bench.families.host import HostCase
-from plait.bench.families.paged import Fp8DecodeCase, LatentDecodeCase, PagedDecodeCase, PagedPrefillCase
+from plait.bench.families.paged import (
+    LATENT_PAGE_SIZE,
+    Fp8DecodeCase,
+    LatentDecodeCase,
+    PagedDecodeCase,
+    PagedPrefillCase,
+)
 from plait.bench.families.prefill import PrefillCase
-from plait.bench.families.ragged import RaggedCase
+from plait.bench.families.ragged import RaggedCase, RaggedLatentCase
 from plait.bench.families.residual import ResidualCase
 from plait.bench.families.step import StepCase
 from plait.bench.families.verify import VerifyCase
@@ -57,6 +63,7 @@ _SERVING = {  # the queries and keys of each request
     "2048+48x1+15x4": ((2048, *(1,) * 48, *(4,) * 15), (2048, *(4096,) * 63)),
 }
 _FULL_DECODE = PagedDecodeCase(16, 2, 256, 256, 64, 4096)
+_RANDOM_KEYS = tuple(map(random.Random(0).randrange, [200] * 50, [8000] * 50))
 _SAME_KEYS = (
     replace(_FULL_DECODE, page_size=1),
     Fp8DecodeCase(16, 2, 256, 256, 64, 4096),
@@ -103,7 +110,18 @@ CASES: tuple[Case, ...] = (
     _FULL_DECODE,
     *_SAME_KEYS,
     RaggedCase("paged-decode", "64x4096 q4", 16, 2, 256, (4,) * 64, (4096,) * 64),
-    *(LatentDecodeCase(heads, 1, 576, 512, 64, 4096, page_size=64) for heads in (12, 32)),
+    *(PagedDecodeCase(heads, kv_heads, dim, dim, 8, 2048) for heads, kv_heads, dim in _GQA),
+    *(RaggedCase("paged-decode", "50 random", *heads, (1,) * 50, _RANDOM_KEYS) for heads in _GQA),
+    RaggedCase("paged-decode", "50 random q4", 16, 2, 256, (4,) * 50, _RANDOM_KEYS),
+    *(
+        LatentDecodeCase(heads, 1, 576, 512, batch, keys, page_size=LATENT_PAGE_SIZE)
+        for batch, keys in ((64, 4096), (8, 2048))
+        for heads in (12, 32)
+    ),
+    *(
+        RaggedLatentCase("latent-decode", "50 random", heads, 1, 576, (1,) * 50, _RANDOM_KEYS, 512)
+        for heads in (12, 32)
+    ),
 )
 FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 

@@ -13,6 +13,7 @@ from plait.bench.peers import PLAIT
 from plait.softmax.options import E4M3, E4M3_MAX
 
 PAGE_SIZE = 16  # unless a case's name says otherwise
+LATENT_PAGE_SIZE = 64
 _FP8_SCALES = {"k_scale": 2.0**-5, "v_scale": 2.0**-6}  # powers of two, so that bf16 holds what the bytes stand for
 
 
@@ -28,6 +29,11 @@ def paginate(lengths: Sequence[int], page_size: int, *packed: Tensor) -> tuple[T
     cells = (table[:, keys // page_size] * page_size + keys % page_size)[used]
     caches = [x.new_zeros(len(pages) * page_size, *x.shape[1:]).index_copy_(0, cells, x) for x in packed]
     return *(cache.unflatten(0, (-1, page_size)) for cache in caches), table, cache_seqlens
+
+
+def latent_step(value_dim: int, queries: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> Step:
+    (qv, q), (v, k) = (whole.tensor_split([value_dim], -1) for whole in (queries, cache))
+    return lambda layer: plait.paged_attention(q, k, v, table, lengths, qv=qv)
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,4 @@ class LatentDecodeCase(PagedDecodeCase):
         return AttentionInputs(q, k, k[..., : self.value_dim])
 
     def plait_step(self, x: AttentionInputs) -> Step:
-        cache, table, lengths = self._paginate(x.k)
-        (qv, q), (v, k) = (whole.tensor_split([self.value_dim], -1) for whole in (x.q, cache))
-        return lambda layer: plait.paged_attention(q, k, v, table, lengths, qv=qv)
+        return latent_step(self.value_dim, x.q, *self._paginate(x.k))

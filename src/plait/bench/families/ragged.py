@@ -11,7 +11,7 @@ from torch import Tensor
 import plait
 from plait.bench.families.attention import PARTS, SAMPLED_QUERIES
 from plait.bench.families.base import Case, Random, Sample, Step
-from plait.bench.families.paged import PAGE_SIZE, paginate
+from plait.bench.families.paged import LATENT_PAGE_SIZE, PAGE_SIZE, latent_step, paginate
 from plait.reference import softmax as reference
 
 
@@ -27,7 +27,7 @@ class RaggedInputs(NamedTuple):
 class RaggedCase(Case[RaggedInputs]):
     """A step returns the packed output."""
 
-    kind: Literal["packed-attention", "paged-prefill", "paged-decode"]
+    kind: Literal["packed-attention", "paged-prefill", "paged-decode", "latent-decode"]
     label: str
     heads: int
     kv_heads: int
@@ -92,3 +92,32 @@ class RaggedCase(Case[RaggedInputs]):
 
     def sample(self, x: RaggedInputs, layer: int, result: Tensor) -> Sample:
         return {part: result[queries, heads] for part, queries, _, heads, _ in self._blocks()}
+
+
+@dataclass(frozen=True)
+class RaggedLatentCase(RaggedCase):
+    """One query for each request. The first `value_dim` numbers of a key are also its value."""
+
+    value_dim: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.heads}/{self.kv_heads} d{self.dim}/{self.value_dim} {self.label}"
+
+    @property
+    def nbytes(self) -> int:
+        return (
+            sum(self.keys) * self.kv_heads * self.dim + len(self.keys) * self.heads * (self.dim + self.value_dim)
+        ) * 2
+
+    @property
+    def flops(self) -> int:
+        return 2 * sum(self.keys) * self.heads * (self.dim + self.value_dim)
+
+    def inputs(self, device: str) -> RaggedInputs:
+        x = super().inputs(device)
+        return x._replace(v=x.k[..., : self.value_dim])
+
+    def plait_step(self, x: RaggedInputs) -> Step:
+        step = latent_step(self.value_dim, x.q[:, None], *paginate(self.keys, LATENT_PAGE_SIZE, x.k))
+        return lambda layer: step(layer)[:, 0]

@@ -206,6 +206,12 @@ def reciprocal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def logarithm(x: gl.tensor) -> gl.tensor:
+    """In base 2, to within about 2^-22. `gl.log2` takes two dozen instructions."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
 

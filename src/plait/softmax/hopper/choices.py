@@ -1,6 +1,7 @@
 """Which calls the Hopper kernels take, which of the two takes a request, and with what tiles."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -10,16 +11,24 @@ from plait.core.portable.launch import ceil_div, padded
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.forms import Form
-from plait.softmax.hopper.shares import LONG_SEGMENT, SHORT_ROWS
+from plait.softmax.hopper.segments import SHORT_ROWS
 from plait.softmax.options import FAR
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 LATENT_SIZES = (64, 512)
-_WIDE_ROWS, _LEAST_ROWS = 128, 8
-_LEAST_SEGMENT = 512  # keys
-_THRIFT = 128  # bytes of a segment for each byte of its partial result
+WIDE_ROWS, _LEAST_ROWS = 128, 8
+_LEAVES, _FOLDED_CELLS = 4, 8192
 _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
+_MOSTLY_SHORT = 64  # queries for each request, on average
 _LEAST_BOX = 16  # rows
+
+
+class Pass(NamedTuple):
+    """A launch with tiles of so many rows, for the requests that use from `least` to `most` queries."""
+
+    rows: int
+    least: int
+    most: int
 
 
 def _group(call: AttentionCall) -> int:
@@ -74,11 +83,11 @@ def _form(call: AttentionCall, rows: int, keys: int, slots: tuple[int, int, int]
 def wide_form(call: AttentionCall) -> Form:
     """128 keys a step, if they fit. Spare memory goes to an outbox, then to values, and then to queries."""
     dim, value_dim, fp8 = call.q.shape[3], call.v.shape[3], _is_fp8(call)
-    query_bytes, key_bytes = _WIDE_ROWS * dim, (dim + value_dim) * (4 + fp8)  # a group's, and a key's in two slots
+    query_bytes, key_bytes = WIDE_ROWS * dim, (dim + value_dim) * (4 + fp8)  # a group's, and a key's in two slots
     keys = 128 if 128 * key_bytes + 2 * query_bytes <= _TILE_MEMORY else 64
     spare, extras = _TILE_MEMORY - keys * key_bytes - 2 * query_bytes, []
     for size, most in (
-        (_WIDE_ROWS * value_dim, call.out.dtype != torch.float32),
+        (WIDE_ROWS * value_dim, call.out.dtype != torch.float32),
         (2 * keys * value_dim, 1),
         (query_bytes, 2),
     ):
@@ -86,7 +95,7 @@ def wide_form(call: AttentionCall) -> Form:
         spare -= extras[-1] * size
     outbox, more_values, more_queries = extras
     more_queries -= more_queries % 2 * (not outbox)  # the groups may share a slot only if the outbox orders them
-    form = _form(call, _WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
+    form = _form(call, WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
     box = math.gcd(keys // (1 + fp8), form.page_size or 0)  # what a load and a page are sure to share
     return form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
 
@@ -104,8 +113,10 @@ def narrow_form(call: AttentionCall, rows: int) -> Form:
         form = _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
     if not (is_batch_invariant() or call.num_splits):
         return form
-    thrifty = padded(_THRIFT * 4 * form.group * value_dim // key_bytes, _LEAST_SEGMENT)
-    return form._replace(segment_keys=min(thrifty, LONG_SEGMENT.value))
+    # The registers must hold a tile twice, and widening FP8 takes half of them.
+    folded_rows = min(_FOLDED_CELLS // value_dim, SHORT_ROWS.value) // (1 + _is_fp8(call))
+    form = form._replace(segmented=True, light=form.light and keys == 64)
+    return form._replace(leaves=_LEAVES, folded_rows=folded_rows) if narrow_rows(call)[0] <= folded_rows else form
 
 
 def narrow_rows(call: AttentionCall) -> tuple[int, int]:
@@ -113,20 +124,42 @@ def narrow_rows(call: AttentionCall) -> tuple[int, int]:
     return min(padded(_group(call), _LEAST_ROWS), SHORT_ROWS.value), SHORT_ROWS.value
 
 
+def _is_ragged(call: AttentionCall) -> bool:
+    return call.cu_seqlens_q is not None or call.seqused_q is not None
+
+
+def _short_queries(call: AttentionCall) -> int:
+    return max(1, SHORT_ROWS.value // _group(call))
+
+
+def _guess_queries(call: AttentionCall) -> int:
+    """A packed batch whose tokens divide evenly is taken for requests of one size. The result is right if it is not."""
+    each, rest = divmod(call.q.shape[:2].numel(), max(count_requests(call.cu_seqlens_q, call.q), 1))
+    return FAR if rest else each
+
+
 def choose_kernels(call: AttentionCall) -> tuple[int, int]:
     """(rows, most): the narrow kernel, with so many rows, takes the requests of at most `most` queries."""
-    batch, tokens = call.q.shape[:2]
-    group, requests = _group(call), count_requests(call.cu_seqlens_q, call.q)
-    each, short = ceil_div(batch * tokens, max(requests, 1)), max(1, SHORT_ROWS.value // group)
-    # A packed batch whose tokens divide evenly is taken for a decode or verify. The result is right if it is not.
-    alike, sizes = call.cu_seqlens_q is None or each * requests == tokens, narrow_rows(call)
-    rows = sizes[0] if alike and each * group <= sizes[0] else sizes[1]
-    ragged = call.cu_seqlens_q is not None or call.seqused_q is not None
+    each, short, sizes = _guess_queries(call), _short_queries(call), narrow_rows(call)
+    rows = sizes[0] if each * _group(call) <= sizes[0] else sizes[1]
     if call.qv is not None:
         return rows, FAR
-    if alike and each <= short and (call.cu_seqlens_q is None or tokens <= short or not is_batch_invariant()):
+    if each <= short and (call.q.shape[1] <= short or not is_batch_invariant()):
         most = FAR
     else:  # the wide kernel keeps up with memory on a 16-bit cache, so a mixed batch needs no second launch
-        most = short if ragged and (is_batch_invariant() or _is_fp8(call)) else -1
+        most = short if _is_ragged(call) and (is_batch_invariant() or _is_fp8(call)) else -1
     fits = not (_is_fp8(call) and call.v.shape[3] < 128) and _narrow_can_count(call, rows, most)
     return rows, most if fits else -1
+
+
+def choose_passes(call: AttentionCall) -> list[Pass]:
+    """The kernel that is likely to have the most work goes first, and the other starts while it runs."""
+    rows, most = choose_kernels(call)
+    narrow, wide = [Pass(rows, 0, most)] if most >= 0 else [], [Pass(WIDE_ROWS, most + 1, FAR)] if most < FAR else []
+    if narrow and _is_ragged(call) and is_batch_invariant() and 0 < narrow_form(call, rows).folded_rows < rows:
+        narrow = [Pass(narrow_rows(call)[0], 0, 1), Pass(rows, 2, most)]  # only smaller tiles can fold a decode
+    return (
+        narrow + wide
+        if call.q.shape[:2].numel() <= _MOSTLY_SHORT * count_requests(call.cu_seqlens_q, call.q)
+        else wide + narrow
+    )

@@ -26,7 +26,9 @@ class Form(NamedTuple):
     outbox: bool = False  # whether shared memory has room for one
     pieces: int = 1  # entries that a step's values take, side by side
     light: bool = False  # all warps need equally few registers, and a block starts sooner if none has to give any up
-    segment_keys: int = 0  # for a request of one query, if requests are cut into segments. See `shares`
+    segmented: bool = False  # whether requests are split only where `segments` allows
+    leaves: int = 1  # of a segment
+    folded_rows: int = 0  # the most with which the registers hold a segment's sums beside a leaf's
 
 
 class Queries(NamedTuple):

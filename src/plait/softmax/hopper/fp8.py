@@ -78,7 +78,8 @@ def halve_queries(
     """
     ROWS: gl.constexpr = ring.memory.shape[1]
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
+    RUN: gl.constexpr = min(ROWS // 2, 16)  # so that no two threads hold the same
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, RUN], [RUN // 2, 64 // RUN], [4, 1], [1, 0])
     scales = (cache_scale(scoring.k_scale, job), cache_scale(scoring.v_scale, job))
     largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
     for strip in gl.static_range(STRIPS):

@@ -71,6 +71,7 @@ class Job(NamedTuple):
 
 
 FIELDS = tl.constexpr(len(Job._fields))
+STEPS, KEY, SLOT, PART = (tl.constexpr(Job._fields.index(field)) for field in ("steps", "key", "slot", "part"))
 
 
 @triton.jit
@@ -79,6 +80,11 @@ def as_job(x: tl.tuple) -> Job:
         x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10],
         x[11], x[12], x[13], x[14], x[15], x[16], x[17], x[18], x[19], x[20],
     )  # fmt: skip
+
+
+@triton.jit
+def in_slot(job: Job, slot: tl.tensor) -> Job:
+    return as_job(job[:SLOT] + (slot,) + job[SLOT + 1 :])
 
 
 @triton.jit
@@ -174,6 +180,12 @@ def make_job(
         part,
         parts,
     )
+
+
+@triton.jit
+def has_idle_rows(job: Job) -> tl.tensor:
+    """Whether some may be padding or see no key. They give 0, even if a value that other rows see is not finite."""
+    return (job.used < job.length) | (job.shift < 0)
 
 
 @triton.jit

@@ -3,11 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from plait.core.hopper.primitives import reciprocal
+from plait.core.hopper.primitives import logarithm, reciprocal
 from plait.core.portable.numerics import LN_2, LOG2_E
 from plait.core.portable.views import at, load
 from plait.softmax.hopper.forms import Results, Scoring
-from plait.softmax.hopper.fp8 import cache_scale
 from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
 from plait.softmax.portable.spans import visible
 
@@ -54,28 +53,35 @@ def raise_top(top: gl.tensor, highest: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def finish_rows(
+def weigh_rows(
     job: Job,
     rows: gl.tensor,
     top: gl.tensor,
     total: gl.tensor,
-    spoiled: gl.tensor,
+    with_sinks: gl.tensor,
+    v_scale: gl.tensor,
     scoring: Scoring,
-    results: Results,
     F: gl.constexpr,
-) -> gl.tensor:
-    """Stores the rows' log-sum-exps, and returns what turns their weighted sums into outputs."""
-    token, head = locate_rows(job, rows, F)
-    factor = gl.full_like(total, cache_scale(scoring.v_scale, job))
+) -> gl.tuple:
+    """(the rows' log-sum-exps, what turns their weighted sums into outputs)"""
+    factor = gl.full_like(total, v_scale)
     if scoring.sinks is not None:
-        sink = gl.where(job.part == 0, load(scoring.sinks, (head,), None) * LOG2_E, -float("inf"))
+        sink = gl.where(with_sinks, load(scoring.sinks, (locate_rows(job, rows, F)[1],), None) * LOG2_E, -float("inf"))
         new_top = gl.maximum(top, sink)
         kept = gl.exp2(top - new_top)
-        factor, total, top = factor * kept, total * kept + gl.exp2(sink - new_top), new_top
-    answered = (token < job.used) & (total != 0)
-    log = gl.where(spoiled, float("nan"), gl.where(answered, top + gl.log2(total), -float("inf")))
+        factor, total, top = factor * kept, gl.fma(total, kept, gl.exp2(sink - new_top)), new_top
+    return top + logarithm(total), gl.where(total == 0, 0.0, factor * reciprocal(total))
+
+
+@gluon.jit
+def finish_rows(
+    job: Job, rows: gl.tensor, log: gl.tensor, factor: gl.tensor, spoiled: gl.tensor, results: Results, F: gl.constexpr
+) -> gl.tensor:
+    """Stores the rows' log-sum-exps, and returns their factors: 0 for padding, and NaN if the job is spoiled."""
+    token, head = locate_rows(job, rows, F)
+    log = gl.where(spoiled, float("nan"), gl.where(token < job.used, log, -float("inf")))
     if job.slot != WHOLE:
         gl.store(at(results.part_logs, (job.slot, rows)), log)
     elif results.lse is not None:
         gl.store(at(results.lse, (job.row, job.start + token, head)), log * LN_2, token < job.length)
-    return gl.where(spoiled, float("nan"), gl.where(answered, factor * reciprocal(total), 0.0))
+    return gl.where(spoiled, float("nan"), gl.where(token < job.used, factor, 0.0))

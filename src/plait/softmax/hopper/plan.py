@@ -7,8 +7,9 @@ its tiles is at least twice a block's fair share of the batch. So all parts toge
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from plait.core.portable.launch import follow_previous_kernel, kernel
+from plait.core.portable.launch import kernel
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Batch, Request, boundary, larger, make_job, read_request
 from plait.softmax.portable.spans import Lengths
 
@@ -46,6 +47,7 @@ def plan_kernel(
     left: int,
     right: int,
     least: int,
+    leads: int,
     blocks: int,
     most_parts: int,
     F: tl.constexpr,
@@ -54,7 +56,9 @@ def plan_kernel(
         Batch(lengths, requests, tokens, kv_heads, capacity, left, right, least, tokens),
         tl.program_id(0) - 1,
     )
-    follow_previous_kernel()
+    if leads:
+        gdc_wait()
+    gdc_launch_dependents()
 
     work, start, earliest = 0.0, 0, 0
     for first in range(-1, requests + 1, _SCAN):
@@ -95,3 +99,5 @@ def plan_kernel(
         for field in tl.static_range(FIELDS):
             tl.store(plan + (1 + jobs_before + ranks).to(tl.int64) * RECORD + field, job[field], listed)
             tl.store(part_jobs + slot * RECORD + field, job[field], listed & (parts > 1))
+    if (leads == 0) & (number == -1):  # it must not end before the pass ahead of it
+        gdc_wait()

@@ -173,6 +173,13 @@ def post_job(jobs: Ring, count: gl.tensor, record: gl.tensor) -> None:
 
 
 @gluon.jit
+def read_entry(jobs: Ring, count: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])
+    record = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT)
+    return gl.sum(gl.where(gl.arange(0, RECORD, LAYOUT) == INDEX, record, 0), 0)
+
+
+@gluon.jit
 def read_job(jobs: Ring, count: gl.tensor) -> Job:
     """Loads only the fields that are used. To read a job again later takes fewer registers than to keep it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])

@@ -29,10 +29,10 @@ from plait.core.hopper.primitives import (
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View
 from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
-from plait.softmax.hopper.fp8 import as_halves, halve_queries, landing_ring
+from plait.softmax.hopper.fp8 import as_halves, cache_scale, halve_queries, landing_ring
 from plait.softmax.hopper.jobs import RECORD
 from plait.softmax.hopper.loads import fill_queries, load_keys
-from plait.softmax.hopper.online import NO_SCORE, finish_rows, seen_by_rows
+from plait.softmax.hopper.online import NO_SCORE, finish_rows, seen_by_rows, weigh_rows
 from plait.softmax.hopper.outbox import Outbox, outbox_ring, post_rows, send_rows
 from plait.softmax.hopper.plan import JOB_COUNT, NEXT_JOB
 from plait.softmax.hopper.rings import (
@@ -118,7 +118,10 @@ def _attend(
         release(rings.q, own_tile)
         mix = _start_mix(weights, rings.v, acquire(rings.v, done - 1), mix, F)
         job, total = read_job(rings.jobs, count), relabel(gl.sum(totals, 1), BY_ROW)
-        factor = finish_rows(job, own_rows, top, total, is_spoiled(rings, count), scoring, results, F)
+        log, factor = weigh_rows(
+            job, own_rows, top, total, job.part == 0, cache_scale(scoring.v_scale, job), scoring, F
+        )
+        factor = finish_rows(job, own_rows, log, factor, is_spoiled(rings, count), results, F)
         mix = warpgroup_mma_wait(0, deps=[mix])
         release(rings.v, done - 1)
         release(rings.jobs, count)

@@ -1,0 +1,81 @@
+"""A small batch has the merge fold a request's leaves, and a large one relays segments. The bits must not differ."""
+
+import random
+
+import pytest
+import torch
+
+import plait
+from tests.layouts import same_bits
+from tests.softmax import cases
+from tests.softmax.batches import by_request, check_any_batch, some_requests
+from tests.softmax.cases import every_option, in_fp8, run
+from tests.support import ON_HOPPER
+
+pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+# Between them they have a single leaf, a single segment, a short last leaf, and every tier of the merge.
+KEYS = [40, 130, 300, 700, 1100, 2048, 3000, 5000, 9000, 17_000, 40_000]
+
+
+@pytest.fixture(autouse=True)
+def invariant_kernels():
+    with plait.use_backend("hopper"), plait.batch_invariant():
+        yield
+
+
+def batches(requests):
+    """Each request alone, and then ever more of them, which moves the end of each block's share."""
+    dice = random.Random(0)
+    yield from ([request] for request in range(requests))
+    yield from (dice.choices(range(requests), k=size) for size in (2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 233))
+    yield from ([request] * size for request in (3, 5, 7) for size in (9, 23, 37, 71, 150))
+
+
+def build(kind, queries):
+    if kind.startswith("latent"):
+        case = cases.latent(queries, KEYS, int(kind.split()[1]))
+    elif kind == "every option":
+        case = cases.paged(queries, KEYS, 6, 128, kv_heads=1) | every_option(6, left=4000)
+    else:
+        case = cases.paged(queries, KEYS, 16, int(kind.split()[0]))
+    return (in_fp8(case, case["k_cache"].shape[2:3]) if "fp8" in kind else case) | {"causal": True}
+
+
+@pytest.mark.parametrize("kind", ["256", "256 fp8", "64", "every option", "latent 12", "latent 12 fp8", "latent 32"])
+def test_decodes_and_drafts_in_any_batch(kind):
+    """Batches of decodes alone get smaller tiles than those with drafts."""
+    check_any_batch(build(kind, [1] * len(KEYS)), batches(len(KEYS)))
+    check_any_batch(build(kind, [2, 1, 4, 1, 3, 1, 4, 2, 1, 2, 1]), batches(len(KEYS)))
+
+
+def test_a_long_latent_request_is_relayed_whole():
+    """Under a window its tiles see different steps, and some see none of what a block has of them."""
+    case = cases.latent([70, 1, 9, 1], [3000, 5000, 2000, 900], 32) | {"causal": True, "window": (700, None)}
+    check_any_batch(case, [[0], [2], [0, 1, 2], [0] * 2 + [3] * 7, [2, 0, 1] * 3])
+
+
+@pytest.mark.parametrize("kind", ["256", "latent 32"])
+def test_a_bad_page_spoils_a_relayed_segment(kind, monkeypatch):
+    monkeypatch.delenv("PLAIT_CHECK", raising=False)
+    case = some_requests(build(kind, [1] * len(KEYS)), [7] * 71)
+    expected = run(case)[0]
+    case["page_table"][::2, 1] = -1
+    out = run(case)[0]
+    assert out[::2].isnan().all()
+    assert same_bits(out[1::2], expected[1::2])
+
+
+def test_a_graph_of_calls_that_reuse_their_batons():
+    """No call may find a flag that the call before raised."""
+    case = build("256", [1] * len(KEYS))
+    expected = by_request(case, cases.check(case))
+    orders = [random.Random(size).choices(range(9), k=size) for size in (60, 90, 61, 91)]
+    calls = [some_requests(case, order) for order in orders]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [run(call) for call in calls * 3]
+    for _ in range(5):
+        graph.replay()
+        for order, (out, _) in zip(orders * 3, results, strict=True):
+            assert same_bits(out, torch.cat([expected[request][0] for request in order]))
