@@ -1,5 +1,7 @@
 """Attention on Hopper: launches the wide and narrow kernels with their plan and merge."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -33,6 +35,7 @@ from plait.softmax.portable.spans import Lengths
 
 __all__ = ["launch", "why_not"]
 
+_Start = Callable[[], object]
 _UNSPLIT_KEYS = 256  # so few are read in less time than a merge takes
 _FEWEST_LEAVES, _MOST_SEGMENTS = 16, 64  # bounds on the limit for a request, which sets the size of the scratch
 
@@ -94,7 +97,7 @@ def _merge(call: AttentionCall, form: Form, scratch: Scratch) -> Launch:
     return Launch(merge_kernel, for_each * describe(call.q.device).processors, arguments, options)
 
 
-def _launch_wide(call: AttentionCall, taken: Pass, leads: int) -> Scratch:
+def _wide_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]:
     form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
     processors, tiles = describe(device).processors, all_tiles(call, form.rows)
     most_parts = min(call.num_splits or processors, MOST_PARTS.value, call.capacity // (LEAST_PART.value * form.keys))
@@ -105,8 +108,8 @@ def _launch_wide(call: AttentionCall, taken: Pass, leads: int) -> Scratch:
     blocks = min(tiles + slots, processors)
     scratch = allocate(call, form, slots, 1 + tiles + slots, blocks)
     grid = requests + 2, min(ceil_div(tiles + slots, max(requests, 1) * WRITTEN_TOGETHER.value), processors)
-    run(
-        plan_kernel, grid, device, scratch.records, scratch.part_jobs, **_batch(call),
+    plan = partial(
+        run, plan_kernel, grid, device, scratch.records, scratch.part_jobs, **_batch(call),
         least=taken.least, leads=leads, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
     )  # fmt: skip
     boxes = {
@@ -115,18 +118,19 @@ def _launch_wide(call: AttentionCall, taken: Pass, leads: int) -> Scratch:
         "v_boxes": _key_boxes(call.v, form),
         "out_boxes": _row_boxes(call.out, form) if form.outbox else None,
     }
-    compiled = run(
-        wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=scratch.results,
-        plan=scratch.records, LANDING=form._replace(keys=form.keys // (1 + form.fp8)), num_warps=4,
-    )  # fmt: skip
     merge = _merge(call, form, scratch)
-    if slots:
-        merge.run(device)
-    compile_companions(compiled, lambda: [] if is_batch_invariant() else [merge], device)
-    return scratch
+
+    def attend() -> None:
+        compiled = run(
+            wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=scratch.results,
+            plan=scratch.records, LANDING=form._replace(keys=form.keys // (1 + form.fp8)), num_warps=4,
+        )  # fmt: skip
+        compile_companions(compiled, lambda: [] if is_batch_invariant() else [merge], device)
+
+    return [plan, attend, partial(merge.run, device)] if slots else [plan, attend]
 
 
-def _launch_narrow(call: AttentionCall, taken: Pass, leads: int) -> Scratch:
+def _narrow_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]:
     form, device = narrow_form(call, taken.rows), call.q.device
     blocks = min(describe(device).processors, MOST_PARTS.value)  # enough to fill the bus
     if form.segmented:  # one request alone gives each block two leaves
@@ -144,17 +148,23 @@ def _launch_narrow(call: AttentionCall, taken: Pass, leads: int) -> Scratch:
         registers = {"maxnreg": 96 if form.light else 160}  # which leaves room for the merge
         return Launch(narrow_kernel, blocks, (), _inputs(call, form) | shared | registers), _merge(call, form, scratch)
 
-    attend, merge = launches(form)
-    compiled = attend.run(device)
-    if slots:
-        merge.run(device)
-    forms = (narrow_form(call, size) for size in narrow_rows(call))
-    compile_companions(compiled, lambda: chain.from_iterable(map(launches, forms)), device)
-    return scratch
+    def attend() -> None:
+        forms = (narrow_form(call, size) for size in narrow_rows(call))
+        compile_companions(narrow.run(device), lambda: chain.from_iterable(map(launches, forms)), device)
+
+    narrow, merge = launches(form)
+    return [attend, partial(merge.run, device)] if slots else [attend]
 
 
 def launch(call: AttentionCall) -> None:
-    """Passes take different requests, so only the first waits for earlier work, and each keeps its own scratch."""
-    held: list[Scratch] = []
+    """Passes take different requests, and all scratch is allocated first. So only the first waits for earlier work."""
+    starts: list[_Start] = []
+    merges = False  # whether the last of them is a narrow kernel's merge
     for taken in choose_passes(call):
-        held.append((_launch_wide if taken.rows == WIDE_ROWS else _launch_narrow)(call, taken, int(not held)))
+        wide = taken.rows == WIDE_ROWS
+        own = (_wide_launches if wide else _narrow_launches)(call, taken, int(not starts))
+        if wide and merges:  # the plan runs beside the narrow kernel, where the merge would leave it no room
+            starts.insert(-1, own.pop(0))
+        starts, merges = starts + own, len(own) > 1
+    for start in starts:
+        start()
