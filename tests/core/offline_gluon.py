@@ -88,7 +88,7 @@ CASES = {
     "paged prefill, fp8, every option": lambda: paged(
         512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True
     ),
-    "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, heads=64, num_splits=4),
+    "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, num_splits=4),
     "latent decode": lambda: latent_decode(32, num_splits=None),
 }
 

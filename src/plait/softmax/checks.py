@@ -98,9 +98,14 @@ def check_heads(dims: Dims, k_name: str) -> None:
         )
 
 
-def check_like_out(dims: Dims, name: str, x: Tensor | None, packed: bool, dtypes: Sequence[torch.dtype]) -> None:
+def check_extras(
+    dims: Dims, q: Tensor, packed: bool, sinks: Tensor | None, qv: Tensor | None, out: Tensor | None
+) -> None:
+    dims.optional("sinks", sinks, "heads", fix="pass one logit for each query head")
     axes = "q_tokens heads value_dim" if packed else "requests q_tokens heads value_dim"
-    dims.optional(name, x, axes, dtypes, "give it q's layout and v's head size")
+    fix = "give it q's layout and v's head size"
+    dims.optional("qv", qv, axes, (q.dtype,), fix)
+    dims.optional("out", out, axes, (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32), fix)
 
 
 def expand_scale(dims: Dims, name: str, scale: Tensor | None, k_name: str, k: Tensor) -> Tensor | None:

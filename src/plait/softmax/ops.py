@@ -73,12 +73,8 @@ def _attend(
     """What `attention` and `paged_attention` share, once the queries and keys are checked."""
     dims.optional("seqused_q", seqused_q, "requests", INDICES)
     dims.optional("first_key", first_key, "requests", INDICES)
-    dims.optional("sinks", sinks, "heads", fix="pass one logit for each query head")
-    packed, k_name = cu_seqlens_q is not None, "k" if page_table is None else "k_cache"
-    checks.check_like_out(dims, "qv", qv, packed, (q.dtype,))
-    checks.check_like_out(
-        dims, "out", out, packed, (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
-    )
+    checks.check_extras(dims, q, cu_seqlens_q is not None, sinks, qv, out)
+    k_name = "k" if page_table is None else "k_cache"
     k_scale = checks.expand_scale(dims, "k_scale", k_scale, k_name, k)
     v_scale = checks.expand_scale(dims, "v_scale", v_scale, k_name, k)
     if out is None:

@@ -29,9 +29,7 @@ def check_paged_attention(
         dims, options["scale"], options["softcap"], *mask, options["num_splits"]
     )
     dims.optional("cache_leftpad", options["first_key"], "requests", INDICES)
-    dims.optional("sinks", options["sinks"], "heads")
-    checks.check_like_out(dims, "qv", qv, cu_seqlens_q is not None, (q.dtype,))
-    checks.check_like_out(dims, "out", out, cu_seqlens_q is not None, (q.dtype, torch.float32))
+    checks.check_extras(dims, q, cu_seqlens_q is not None, options["sinks"], qv, out)
     checks.expand_scale(dims, "k_scale", options["k_scale"], "k_cache", k_cache)
     checks.expand_scale(dims, "v_scale", options["v_scale"], "k_cache", k_cache)
     if torch.compiler.is_compiling():  # neither addresses nor values exist yet

@@ -88,10 +88,8 @@ def _batch(call: AttentionCall) -> dict[str, Any]:
 
 
 def _merge(call: AttentionCall, form: Form, scratch: Scratch) -> Launch:
-    least = 3 if form.segmented else 2
-    for_each = min(
-        max(form.rows * form.value_dim // 2048, least), 8
-    )  # processor: more for larger parts, and more parts
+    least = 3 if form.segmented else 2  # blocks for each processor. Larger parts get more
+    for_each = min(max(form.rows * form.value_dim // 2048, least), 8)
     arguments = scratch.part_jobs, scratch.records[0, PART_COUNT.value :], scratch.results
     options = {"F": form, "num_warps": 4, "maxnreg": 96}
     return Launch(merge_kernel, for_each * describe(call.q.device).processors, arguments, options)

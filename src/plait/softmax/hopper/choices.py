@@ -158,8 +158,5 @@ def choose_passes(call: AttentionCall) -> list[Pass]:
     narrow, wide = [Pass(rows, 0, most)] if most >= 0 else [], [Pass(WIDE_ROWS, most + 1, FAR)] if most < FAR else []
     if narrow and _is_ragged(call) and is_batch_invariant() and 0 < narrow_form(call, rows).folded_rows < rows:
         narrow = [Pass(narrow_rows(call)[0], 0, 1), Pass(rows, 2, most)]  # only smaller tiles can fold a decode
-    return (
-        narrow + wide
-        if call.q.shape[:2].numel() <= _MOSTLY_SHORT * count_requests(call.cu_seqlens_q, call.q)
-        else wide + narrow
-    )
+    mostly_short = call.q.shape[:2].numel() <= _MOSTLY_SHORT * count_requests(call.cu_seqlens_q, call.q)
+    return narrow + wide if mostly_short else wide + narrow

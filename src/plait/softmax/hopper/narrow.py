@@ -40,14 +40,15 @@ def _prefetch_and_attend(
     rings: Rings,
     batch: Batch,
     stretch: Stretch,
+    most_parts: gl.tensor,
     x: Keys,
     relay: Relay,
     scoring: Scoring,
     results: Results,
     F: gl.constexpr,
 ) -> None:
-    if x.table is not None and not F.segmented:
-        request, head, key = guess_first_step(batch, stretch, F)
+    if x.table is not None:
+        request, head, key = guess_first_step(batch, stretch, most_parts, F)
         prefetch_keys(x, request, head, key, F)
     await_opening()
     attend(rings, relay, scoring, results, F)
@@ -128,7 +129,7 @@ def narrow_kernel(
     keys, values = Keys(k, None, table, page_count), Keys(v, None, table, page_count)
     gl.warp_specialize(
         [
-            (_prefetch_and_attend, (rings, batch, stretch, keys, relay, scoring, results, F)),
+            (_prefetch_and_attend, (rings, batch, stretch, most_parts, keys, relay, scoring, results, F)),
             (_load_cache, (rings, keys, False, F)),
             (_load_cache, (rings, values, True, F)),
             (_prepare_and_load_queries, (rings, Queries(q, None, qv), relay, most_parts, part_jobs, part_count, F)),

@@ -18,7 +18,7 @@ from plait.softmax.hopper.jobs import (
     read_request,
 )
 from plait.softmax.hopper.rings import by_lane
-from plait.softmax.hopper.segments import Cuts, cut_request
+from plait.softmax.hopper.segments import Cuts, cut_request, step_at
 
 _LEAST_STRETCH = gl.constexpr(2)
 _FRACTION_BITS = gl.constexpr(7)
@@ -121,10 +121,14 @@ def block_at(position: gl.tensor, stretch: Stretch) -> gl.tensor:
 
 
 @gluon.jit
-def guess_first_step(batch: Batch, stretch: Stretch, F: gl.constexpr) -> gl.tuple:
+def guess_first_step(batch: Batch, stretch: Stretch, most_parts: gl.tensor, F: gl.constexpr) -> gl.tuple:
     """(request, head, key) at which a stretch most likely starts. It is known well before the first job."""
     request = read_request(batch, gl.maximum(stretch.number, 0), stretch.start, F)
     ahead = stretch.first - stretch.position
     index = quotient(ahead, request.steps + 1)
     head = index - quotient(index, batch.kv_heads) * batch.kv_heads
-    return request, head, request.key + (ahead - index * (request.steps + 1)) * F.keys
+    step = ahead - index * (request.steps + 1)
+    if F.segmented:
+        cuts = cut_request(request, most_parts, stretch.size >> stretch.bits, F)
+        step = step_at(step + stretch.end - stretch.first, request.steps, cuts)
+    return request, head, request.key + step * F.keys
