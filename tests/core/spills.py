@@ -16,6 +16,6 @@ SPILLS = {
     "fused tree on a ring": ([0, 0], [0, 0]),
     "dense attention": ([0, 0, 0], [0, 0, 0]),
     "paged prefill, fp8, every option": ([0, 12, 0, 0], [0, 16, 0, 0]),
-    "fp8 decode in segments": ([36, 0, 36, 0, 36, 0], [140, 0, 140, 0, 140, 0]),
-    "latent decode": ([36, 0, 36, 0, 36, 0], [0, 0, 0, 0, 0, 0]),
+    "fp8 decode in segments": ([0, 0, 0, 0, 0, 0], [0, 0, 0, 76, 0, 0]),
+    "latent decode": ([0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0]),
 }
