@@ -196,6 +196,7 @@ VARLEN, KVCACHE, FA4 = flash_attn_varlen_func, flash_attn_with_kvcache, flash_at
 NO_APPEND = {"k": None, "v": None}
 TABLE = {"page_table": ints([[0], [1]])}
 CROSSED_OUT = randn(1, 4, 2, KV_HEADS, DIM).transpose(2, 3)
+OUT = randn(2, 2, HEADS, DIM)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,8 @@ CROSSED_OUT = randn(1, 4, 2, KV_HEADS, DIM).transpose(2, 3)
         (KVCACHE, ValueError, "softcap", {"softcap": -1.0}),
         (KVCACHE, ValueError, "out has shape", {"out": randn(2, 2, HEADS, 8)}),
         (KVCACHE, ValueError, "out is written, but is an expanded", {"out": randn(DIM).expand(2, 2, HEADS, DIM)}),
-        (KVCACHE, ValueError, "out is written, but overlaps q", dict.fromkeys(["q", "out"], randn(2, 2, HEADS, DIM))),
+        (KVCACHE, ValueError, "out is written, but overlaps q", {"q": OUT, "out": OUT}),
+        (KVCACHE, ValueError, "out is written, but overlaps sinks", {"sinks": OUT.flatten()[:HEADS], "out": OUT}),
         (KVCACHE, ValueError, "cache_leftpad has shape", {"cache_leftpad": ints([0])}),
         (FA4, AssertionError, "k has dtype float16", {"k": torch.Tensor.half}),
         (FA4, AssertionError, "3 heads", {"q": randn(2, 3, 3, DIM)}),

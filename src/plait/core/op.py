@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
@@ -62,6 +62,22 @@ def reads_values(device: torch.device) -> bool:
         return False
     spoil_tape()  # even in a capture, since the next such call may not be in one
     return not _is_capturing(device)
+
+
+def refuse_overlaps(
+    function: str, tensors: Mapping[str, Tensor], written: Iterable[str], in_place: Collection[tuple[str, str]] = ()
+) -> None:
+    """Those that cost nothing to see. `in_place` lists the (written, read) pairs that may be one tensor."""
+    addresses = {name: x.data_ptr() for name, x in tensors.items()}
+    for name in written:
+        x = tensors[name]
+        if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+            fail(function, f"{name} is written, but is an expanded view", "give it memory of its own")
+        for other, address in addresses.items():
+            if address != addresses[name] or other == name:
+                continue
+            if (name, other) not in in_place or x.stride() != tensors[other].stride():
+                fail(function, f"{name} is written, but overlaps {other}", "give it memory of its own")
 
 
 @functools.cache
@@ -138,20 +154,11 @@ class Op(Generic[Call]):
             torch.autograd.graph.increment_version(written)
 
     def _check_memory(self, call: Call) -> list[Tensor]:
-        """Refuses the overlaps that cost nothing to see, and returns the tensors that will be written."""
+        """Returns the tensors that will be written."""
         tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
-        addresses = {name: x.data_ptr() for name, x in tensors.items()}
         unwritten = getattr(call, "unwritten", ())
         written = [name for name in self._writes if name in tensors and name not in unwritten]
-        for name in written:
-            x = tensors[name]
-            if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
-                fail(self.name, f"{name} is written, but is an expanded view", "give it memory of its own")
-            for other, address in addresses.items():
-                if address != addresses[name] or other == name:
-                    continue
-                if (name, other) not in self._in_place or x.stride() != tensors[other].stride():
-                    fail(self.name, f"{name} is written, but overlaps {other}", "give it memory of its own")
+        refuse_overlaps(self.name, tensors, written, self._in_place)
         if tape := current_tape():
             tape.operands += tensors.values()
             tape.written += [tensors[name] for name in written]

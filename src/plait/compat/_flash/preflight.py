@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plait.core import op
 from plait.core.backend import forced_backend
-from plait.core.checks import INDICES, Dims, fail
+from plait.core.checks import INDICES, Dims
 from plait.core.errors import InputError
 from plait.softmax import checks, indices
 from plait.softmax.calls import AttentionCall
@@ -34,24 +34,16 @@ def check_paged_attention(
     checks.expand_scale(dims, "v_scale", options["v_scale"], "k_cache", k_cache)
     if torch.compiler.is_compiling():  # neither addresses nor values exist yet
         return
-    if out is not None:
-        _check_out(out, {"q": q, "qv": qv, "k_cache": k_cache, "v_cache": v_cache})
+    if out is not None and out.numel():
+        given = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, **options}
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.numel()}
+        op.refuse_overlaps(_FUNCTION, tensors, ["out"])
     if op.reads_values(q.device) or forced_backend() == "torch":
         fields: dict[str, Any] = dict.fromkeys(AttentionCall._fields)  # the rest hold no index
         fields |= {"q": q if cu_seqlens_q is None else q[None], "cu_seqlens_q": cu_seqlens_q}
         fields |= {"k": k_cache, "page_table": page_table, "seqused_k": lengths, "first_key": options["first_key"]}
         fields |= {"left": left, "right": right, "chunk": chunk}
         _check_values(AttentionCall(**fields))
-
-
-def _check_out(out: Tensor, inputs: dict[str, Tensor | None]) -> None:
-    if out.numel() == 0:
-        return
-    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
-        fail(_FUNCTION, "out is written, but is an expanded view", "give it memory of its own")
-    for name, x in inputs.items():
-        if x is not None and x.data_ptr() == out.data_ptr():
-            fail(_FUNCTION, f"out is written, but overlaps {name}", "give it memory of its own")
 
 
 def _check_values(call: AttentionCall) -> None:
