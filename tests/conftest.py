@@ -12,10 +12,12 @@ from tests.support import DEVICE
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.interpreter import patch_once_per_launch, remember_types
+    from tests import interpreter
 
-    patch_once_per_launch()
-    remember_types()
+    interpreter.patch_once_per_launch()
+    interpreter.remember_types()
+    interpreter.remember_shapes()
+    interpreter.skip_unread_overflow_checks()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck)
@@ -24,6 +26,12 @@ settings.load_profile("seeded")
 # Threads that wait for a core held by another worker make small ops ten times slower. Subprocesses get the variable.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The offline compiles take minutes each, so one that started late would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name != "test_offline.py")
 
 
 def pytest_runtest_setup(item):

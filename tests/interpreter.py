@@ -1,5 +1,7 @@
 """Makes Triton's interpreter several times faster, without changing what it computes."""
 
+import dataclasses
+
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -38,3 +40,24 @@ def remember_types():
         return numpy_dtypes[dtype.name]
 
     core.block_type.__init__, interpreter._get_np_dtype = build_once, look_up_once
+
+
+def remember_shapes():
+    """Every tensor builds its shape, and that tuple's type, from nothing."""
+    build, built = core.tensor.__init__, {}
+
+    def build_once(self, handle, type):
+        shape = type.shape if type.is_block() else ()
+        key = tuple([getattr(size, "value", size) for size in shape])
+        if key not in built:
+            build(self, handle, type)
+            built[key] = dict(vars(self))
+        vars(self).update(built[key], handle=handle, type=type, dtype=type.scalar)
+
+    core.tensor.__init__ = build_once
+
+
+def skip_unread_overflow_checks():
+    """Each integer operation is repeated in 64 bits for an assertion that the interpreter drops, unless it debugs."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -16,7 +16,8 @@ from tests.core.spills import SPILLS
 from tests.support import needs_package_index
 
 ROOT = Path(__file__).parents[2]
-QUICK = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}  # for tests that read no machine code
+# For tests that read no machine code. ptxas takes half as long again at -O0.
+QUICK = {"PTXAS_OPTIONS": "-O1", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 def offline(*arguments, module="offline", **overrides):
