@@ -14,10 +14,7 @@ if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
     from tests import interpreter
 
-    interpreter.patch_once_per_launch()
-    interpreter.remember_types()
-    interpreter.remember_shapes()
-    interpreter.skip_unread_overflow_checks()
+    interpreter.patch()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck)

@@ -1,8 +1,8 @@
-"""Makes Triton's interpreter several times faster, without changing what it computes."""
+"""Makes Triton's interpreter several times faster, without changing what it computes, and mends two of its faults."""
 
 import dataclasses
 
-from triton.language import core
+from triton.language import core, semantic
 from triton.runtime import interpreter
 
 
@@ -61,3 +61,35 @@ def skip_unread_overflow_checks():
     """Each integer operation is repeated in 64 bits for an assertion that the interpreter drops, unless it debugs."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def keep_comparisons_boolean():
+    """A scalar comparison takes its operands' dtype when it is broadcast, and Triton 3.9 refuses that as a mask."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_boolean(self, result_type, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, core.int1)
+        return splat(self, result_type, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_boolean
+
+
+def unwrap_tensors():
+    """A constant plus a tensor is a tensor wrapped as a constant, which Triton 3.9 no longer unwraps."""
+    to_tensor = semantic.TritonSemantic.to_tensor
+
+    def to_tensor_unwrapped(self, x, check_type=True):
+        wrapped = isinstance(x, core.constexpr) and isinstance(x.value, core.tensor)
+        return x.value if wrapped else to_tensor(self, x, check_type)
+
+    semantic.TritonSemantic.to_tensor = to_tensor_unwrapped
+
+
+def patch():
+    patch_once_per_launch()
+    remember_types()
+    remember_shapes()
+    skip_unread_overflow_checks()
+    keep_comparisons_boolean()
+    unwrap_tensors()

@@ -60,6 +60,19 @@ def test_later_versions_of_triton_compile_them_too(later_triton):
     check_compiles("sm90", PYTHONPATH=later_triton)
 
 
+@needs_package_index
+def test_later_versions_of_triton_interpret_them(later_triton):
+    """Without a GPU, the suite runs in the interpreter of whichever Triton came with PyTorch."""
+    samples = [
+        "tests/delta/test_verify.py::test_packed_with_a_batch_axis[triton]",
+        "tests/delta/test_invariance.py::test_prefill_alone_and_in_any_batch[triton-kda]",
+    ]
+    settings = os.environ | {"PYTHONPATH": later_triton, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "pytest", *samples]
+    process = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
+    assert f"{len(samples)} passed" in process.stdout, process.stdout
+
+
 def check_gluon(later, **overrides):
     used = offline(module="offline_gluon", **overrides)
     compiled = [kernel for case in used.values() for kernel in case]
