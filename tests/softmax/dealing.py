@@ -59,8 +59,7 @@ def unpack(record):
     return SimpleNamespace(**Job(*record[: FIELDS.value].tolist())._asdict(), **extras)
 
 
-def dealer(blocks):
-    """Returns `deal_launch`, which fills a `Dealt`."""
+def deal_launch(blocks, arguments):
     now = SimpleNamespace(block=None)
     language = SimpleNamespace(
         int32=np.int32,
@@ -103,16 +102,13 @@ def dealer(blocks):
             return x.value
         return on_host(x.fn) if hasattr(x, "fn") else x
 
-    def deal_launch(arguments):
-        sizes = (value(arguments[name]) for name in Batch._fields[1:])
-        batch, form, most_parts = Batch(arguments["lengths"], *sizes), arguments["F"], value(arguments["most_parts"])
-        dealt = Dealt(form, batch, [[] for _ in range(blocks)], [], [], len(arguments["part_jobs"]))
-        for now.block, jobs in enumerate(dealt.jobs):
-            stretch = on_host(shares.find_stretch.fn)(batch, most_parts, form)
-            on_host(deal.deal_jobs.fn)(jobs, batch, stretch, most_parts, dealt.listed, dealt.counts, form)
-        return dealt
-
-    return deal_launch
+    sizes = (value(arguments[name]) for name in Batch._fields[1:])
+    batch, form, most_parts = Batch(arguments["lengths"], *sizes), arguments["F"], value(arguments["most_parts"])
+    dealt = Dealt(form, batch, [[] for _ in range(blocks)], [], [], len(arguments["part_jobs"]))
+    for now.block, jobs in enumerate(dealt.jobs):
+        stretch = on_host(shares.find_stretch.fn)(batch, most_parts, form)
+        on_host(deal.deal_jobs.fn)(jobs, batch, stretch, most_parts, dealt.listed, dealt.counts, form)
+    return dealt
 
 
 def deal_call(call, processors):
@@ -124,4 +120,4 @@ def deal_call(call, processors):
         mock.patch.object(Launch, "run", lambda launch, device: launches.append(launch)),
     ):
         attention.launch(call)
-    return [dealer(x.blocks)(x.constants) for x in launches if x.kernel is attention.narrow_kernel]
+    return [deal_launch(x.blocks, x.constants) for x in launches if x.kernel is attention.narrow_kernel]
