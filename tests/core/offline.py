@@ -71,6 +71,26 @@ def offline(name, backend="triton"):
         yield launched
 
 
+class Unbuilt:
+    """Stands for a kernel that Triton has decided to compile, where only that decision matters."""
+
+    function = packed_metadata = None
+    metadata = SimpleNamespace(target=SimpleNamespace(backend=None))  # so that no call takes a shortcut
+
+    def __init__(self, source, **settings):
+        self.name, self.run, self.launch_metadata = source.name, mock.Mock(), mock.Mock()
+
+
+def compiled_later(launched, warm_up, go_on):
+    with mock.patch("triton.compiler.compile", Unbuilt):
+        warm_up()
+        warm = set(launched)
+        launched.clear()
+        for step in range(32):
+            go_on(step)
+    return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel not in warm})}
+
+
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
@@ -330,13 +350,10 @@ def serve(tokens, requests):
 
 def compiled_after_warm_up(launched):
     """Warms up on a few batches, which between them take every choice of tiles."""
-    for tokens, requests in ((3, 3), (256, 40), (1024, 2), (4096, 2)):
-        serve(tokens, requests)
-    warm = {kernel.hash for kernel in launched}
-    launched.clear()
-    for step in range(32):
-        serve(1 + 3 * step**2, 1 + step % 17)
-    return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
+    batches = (3, 3), (256, 40), (1024, 2), (4096, 2)
+    return compiled_later(
+        launched, lambda: [serve(*batch) for batch in batches], lambda step: serve(1 + 3 * step**2, 1 + step % 17)
+    )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import plait
 from tests.core.offline import (
+    compiled_later,
     decode_by_slot,
     delta_inputs,
     empty,
@@ -121,15 +122,17 @@ def usage_by_case(launched, labels):
 
 def compiled_after_warm_up(launched):
     """Warms up on one batch of each kind, and then changes the lengths, the batch size and the head counts."""
-    prefill("gdn", SPLIT)
-    paged(1, 16, width=2)
-    paged(512, 16, width=2)
-    warm = {kernel.hash for kernel in launched}
-    launched.clear()
-    for step in range(32):
+
+    def warm_up():
+        prefill("gdn", SPLIT)
+        paged(1, 16, width=2)
+        paged(512, 16, width=2)
+
+    def go_on(step):
         prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
         paged([1, 2, 3, 5 * step][step % 4], 16, requests=1 + step % 17, width=2 + 5 * step**2)
-    return {"launches": len(launched), "new": sorted({kernel.name for kernel in launched if kernel.hash not in warm})}
+
+    return compiled_later(launched, warm_up, go_on)
 
 
 if __name__ == "__main__":

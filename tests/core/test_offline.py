@@ -18,6 +18,8 @@ from tests.support import needs_package_index
 ROOT = Path(__file__).parents[2]
 # For tests that read no machine code. ptxas takes half as long again at -O0.
 QUICK = {"PTXAS_OPTIONS": "-O1", "TRITON_DISABLE_LINE_INFO": "1"}
+# Each target takes minutes, so it is compiled with one version of Triton: the installed one, unless it is named here.
+LATER_TARGETS = {"triton==3.8.*": "sm90", "triton": "sm100"}
 
 
 def offline(*arguments, module="offline", **overrides):
@@ -42,22 +44,27 @@ def check_compiles(target, **overrides):
         assert used[label]["flash_kernel"]["narrow loads"] < 8, f"{label} loads its keys one element at a time"
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [target for target in TARGETS if target not in LATER_TARGETS.values()])
 def test_every_kernel_compiles_within_shared_memory(target):
     check_compiles(target)
 
 
-@pytest.fixture(scope="module", params=["triton==3.8.*", "triton"], ids=["3.8", "newest"])
-def later_triton(request, tmp_path_factory):
+@pytest.fixture(scope="module", params=LATER_TARGETS, ids=["3.8", "newest"])
+def requirement(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def later_triton(requirement, tmp_path_factory):
     """The folder that it is installed in."""
     folder = str(tmp_path_factory.mktemp("triton"))
-    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, request.param], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, requirement], check=True)
     return folder
 
 
 @needs_package_index
-def test_later_versions_of_triton_compile_them_too(later_triton):
-    check_compiles("sm90", PYTHONPATH=later_triton)
+def test_later_versions_of_triton_compile_them_too(requirement, later_triton):
+    check_compiles(LATER_TARGETS[requirement], PYTHONPATH=later_triton)
 
 
 @needs_package_index
@@ -104,6 +111,6 @@ def test_the_assemblers_log_is_understood():
 
 @pytest.mark.parametrize(("module", "target"), [("offline", ["sm90"]), ("offline_gluon", [])], ids=["triton", "gluon"])
 def test_new_lengths_and_batch_sizes_compile_nothing(module, target):
-    report = offline(*target, "--warm-up", module=module, **(QUICK if target else {}))
+    report = offline(*target, "--warm-up", module=module)
     assert report["launches"] > 32
     assert report["new"] == []
