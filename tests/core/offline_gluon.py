@@ -71,6 +71,11 @@ def dense_attention():
     plait.attention(empty(2, 2048, 8, 192), empty(2, 2048, 8, 192), empty(2, 2048, 8, 128), causal=True)
 
 
+def chained_prefill():
+    with plait.batch_invariant():
+        paged(512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True)
+
+
 # A kernel takes long to compile, so the rarer options share a case.
 CASES = {
     "gdn, split": lambda: prefill("gdn", SPLIT),
@@ -86,9 +91,7 @@ CASES = {
     "chain, bf16, no slots": lambda: step("gdn", slots=False, pool_dtype=torch.bfloat16, drafts=4),
     "fused tree on a ring": lambda: step("kda", ring=True, fused=True, drafts=8, tree=True, requests=40),
     "dense attention": dense_attention,
-    "paged prefill, fp8, every option": lambda: paged(
-        512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True
-    ),
+    "chained prefill, fp8, every option": chained_prefill,
     "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, num_splits=4),
     "latent decode": lambda: latent_decode(32, num_splits=None),
 }

@@ -1,19 +1,47 @@
 """Runs the narrow kernel's own dealing code on NumPy integers, since Triton's interpreter does not run Gluon."""
 
 import functools
+import itertools
 from types import FunctionType, SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
+import plait
 from plait.core.portable.launch import Gpu, Launch
 from plait.softmax.hopper import attention, deal, segments, shares
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Batch, Job
 
 EXTRAS = ("LEAF_STEPS", "PART_STEPS", "BY_LEAF", "RESUMES", "YIELDS")
+# heads, KV heads, head sizes, whether the cache is FP8
+SHAPES = {
+    "256": (16, 2, (256, 256), False),
+    "256 fp8": (16, 2, (256, 256), True),
+    "128": (32, 8, (128, 128), False),
+    "64": (3, 1, (64, 64), False),
+    "latent 12": (12, 1, (64, 512), False),
+    "latent 32": (32, 1, (64, 512), False),
+    "latent 48 fp8": (48, 1, (64, 512), True),
+}
+PAGE = 16
+
+
+def call_of(shape, requests, **options):
+    """A packed batch of (queries, keys), with a table that is just wide enough, so that the scratch is at its least."""
+    heads, kv_heads, sizes, fp8 = SHAPES[shape]
+    queries, keys = zip(*requests, strict=True)
+    q, qv = (torch.empty(sum(queries), heads, size, dtype=torch.bfloat16) for size in sizes)
+    cache = (torch.empty(1, PAGE, kv_heads, size, dtype=torch.float8_e4m3fn if fp8 else q.dtype) for size in sizes)
+    table = torch.empty(len(keys), max(keys) // PAGE + 1, dtype=torch.int32)
+    lengths, bounds = (torch.tensor(x, dtype=torch.int32) for x in (keys, [0, *itertools.accumulate(queries)]))
+    with mock.patch("plait.softmax.ops._ATTENTION") as op:
+        options |= {"cu_seqlens_q": bounds, "qv": qv if "latent" in shape else None, "causal": True}
+        plait.paged_attention.__wrapped__(q, *cache, table, lengths, **options)
+    return op.call_args.args[0]
 
 
 class Value(np.ndarray):
@@ -82,7 +110,7 @@ def deal_launch(blocks, arguments):
         "fetch": fetch,
         "running_sum": np.cumsum,
         "record_of": lambda job: value([*job, *[0] * (RECORD.value - len(job))]),
-        "_post": lambda jobs, count, record: record[0] and jobs.append(unpack(record)),
+        "_post": lambda jobs, count, record, form: record[0] and jobs.append(unpack(record)),
         "_list_part": lambda listed, entry, record, mask: mask and listed.append((int(entry), unpack(record))),
         **dict.fromkeys(("by_lane", "_start_merge", "gdc_wait"), lambda *_: None),
     }

@@ -133,7 +133,7 @@ def test_decode_of_uneven_lengths(num_splits):
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize(
     ("requests", "queries", "keys"),
-    [(2, 1, 100), (2, 1, 3000), (40, 1, 2100), (90, 2, 4200), (2, 200, 200), (2, 40, 3000)],
+    [(2, 1, 100), (2, 1, 3000), (40, 1, 2100), (90, 2, 4200), (2, 200, 200), (2, 40, 3000), (16, 40, 30_000)],
 )
 def test_scratch_is_not_overrun(requests, queries, keys, invariant, monkeypatch):
     """Each allocation of the call is the start of a larger one, whose rest must stay as it is."""

@@ -41,11 +41,11 @@ def test_in_batch_invariant_mode_a_requests_size_picks_its_kernel(monkeypatch, t
 
 
 @pytest.mark.parametrize(("tokens", "requests"), BATCHES)
-def test_in_batch_invariant_mode_a_latent_decode_always_gets_tiles_that_fold(monkeypatch, tokens, requests):
+def test_in_batch_invariant_mode_latent_attention_is_one_pass(monkeypatch, tokens, requests):
     with plait.batch_invariant():
         passes = choose_passes(call_of(monkeypatch, tokens, requests, 12, 1, 64, 512, latent=True))
-    assert rows_for(passes, 1) == 16
-    assert max(rows_for(passes, queries) for queries in (0, 2, 100)) < WIDE_ROWS
+    assert len(passes) == 1
+    assert max(rows_for(passes, queries) for queries in (0, 1, 2, 100)) < WIDE_ROWS
 
 
 def test_latent_attention_is_refused_only_where_steps_could_overflow(monkeypatch):

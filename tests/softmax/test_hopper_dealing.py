@@ -3,44 +3,17 @@
 import itertools
 import random
 from collections import defaultdict
-from unittest import mock
 
 import pytest
 import torch
 
 import plait
-from tests.softmax.dealing import deal_call
-
-# heads, KV heads, head sizes, whether the cache is FP8: between them, every number of rows that the registers can fold
-SHAPES = {
-    "256": (16, 2, (256, 256), False),
-    "256 fp8": (16, 2, (256, 256), True),
-    "128": (32, 8, (128, 128), False),
-    "64": (3, 1, (64, 64), False),
-    "latent 12": (12, 1, (64, 512), False),
-    "latent 32": (32, 1, (64, 512), False),
-    "latent 48 fp8": (48, 1, (64, 512), True),
-}
-PAGE = 16
-
-
-def call_of(shape, requests, **options):
-    """A packed batch of (queries, keys), with a table that is just wide enough, so that the scratch is at its least."""
-    heads, kv_heads, sizes, fp8 = SHAPES[shape]
-    queries, keys = zip(*requests, strict=True)
-    q, qv = (torch.empty(sum(queries), heads, size, dtype=torch.bfloat16) for size in sizes)
-    cache = (torch.empty(1, PAGE, kv_heads, size, dtype=torch.float8_e4m3fn if fp8 else q.dtype) for size in sizes)
-    table = torch.empty(len(keys), max(keys) // PAGE + 1, dtype=torch.int32)
-    lengths, bounds = (torch.tensor(x, dtype=torch.int32) for x in (keys, [0, *itertools.accumulate(queries)]))
-    with mock.patch("plait.softmax.ops._ATTENTION") as op:
-        options |= {"cu_seqlens_q": bounds, "qv": qv if "latent" in shape else None, "causal": True}
-        plait.paged_attention.__wrapped__(q, *cache, table, lengths, **options)
-    return op.call_args.args[0]
+from tests.softmax.dealing import SHAPES, call_of, deal_call
 
 
 def random_requests(dice, most):
     longest = dice.choice([300, 1500, 5000, 40_000])
-    sizes = dice.choice([[1], [1], [2], [1, 1, 2, 4], [0, 1, 1, 3, 9]])
+    sizes = dice.choice([[1], [1], [2], [1, 1, 2, 4], [0, 1, 1, 3, 9], [4, 4, 30]])
     count = round(most ** dice.random())
     keys = dice.choice([[longest] * count, [round(longest ** dice.uniform(0.6, 1)) for _ in range(count)]])
     return [(1, longest)] + [(dice.choice(sizes), x) for x in keys[1:]]
@@ -134,12 +107,10 @@ def order_of_sums(launches, request):
     """Of a request's first tile: its segments, each as the keys at which its leaves start."""
     (dealt,) = (dealt for dealt in launches if (request, 0, 0) in by_tile(dealt))
     form, jobs, parts = dealt.form, by_tile(dealt)[request, 0, 0], defaultdict(list)
-    folds = form.folded_rows >= form.rows
     for job in jobs:
         for step in range(0, job.steps, job.leaf_steps):
-            if folds or not job.resumes:  # or it goes on with the leaf that it was handed
-                part = job.part + step // job.part_steps
-                parts[part // form.leaves if job.by_leaf else part].append(job.key + step * form.keys)
+            part = job.part + step // job.part_steps
+            parts[part // form.leaves if job.by_leaf else part].append(job.key + step * form.keys)
     return list(parts.values())
 
 
@@ -167,7 +138,7 @@ def test_a_request_is_summed_in_one_order_whoever_folds(shape):
     assert len(orders[0]) > 1
     assert orders == [orders[0]] * len(orders)
     assert any(job.resumes for job in jobs)
-    assert any(job.by_leaf for job in jobs) == (shape != "latent 32")
+    assert any(job.by_leaf for job in jobs)
 
 
 @pytest.mark.parametrize("shape", ["256", "latent 12", "latent 32"])

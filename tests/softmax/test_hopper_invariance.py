@@ -1,4 +1,4 @@
-"""A small batch has the merge fold a request's leaves, and a large one relays segments. The bits must not differ."""
+"""A small batch has the merge fold a request's leaves, and a large one its blocks. The bits must not differ."""
 
 import random
 
@@ -10,7 +10,7 @@ from tests.layouts import same_bits
 from tests.softmax import cases
 from tests.softmax.batches import by_request, check_any_batch, some_requests
 from tests.softmax.cases import every_option, in_fp8, run
-from tests.support import ON_HOPPER
+from tests.support import ON_HOPPER, ints
 
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
@@ -42,26 +42,45 @@ def build(kind, queries):
     return (in_fp8(case, case["k_cache"].shape[2:3]) if "fp8" in kind else case) | {"causal": True}
 
 
-@pytest.mark.parametrize("kind", ["256", "256 fp8", "64", "every option", "latent 12", "latent 12 fp8", "latent 32"])
+KINDS = ["256", "256 fp8", "64", "every option"]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "latent 12", "latent 12 fp8", "latent 32", "latent 32 fp8"])
 def test_decodes_and_drafts_in_any_batch(kind):
     """Batches of decodes alone get smaller tiles than those with drafts."""
     check_any_batch(build(kind, [1] * len(KEYS)), batches(len(KEYS)))
     check_any_batch(build(kind, [2, 1, 4, 1, 3, 1, 4, 2, 1, 2, 1]), batches(len(KEYS)))
 
 
-def test_a_long_latent_request_is_relayed_whole():
-    """Under a window its tiles see different steps, and some see none of what a block has of them."""
-    case = cases.latent([70, 1, 9, 1], [3000, 5000, 2000, 900], 32) | {"causal": True, "window": (700, None)}
-    check_any_batch(case, [[0], [2], [0, 1, 2], [0] * 2 + [3] * 7, [2, 0, 1] * 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_chunks_on_a_long_prefix_in_any_batch(kind):
+    """Alone, a chunk's leaves are spread over the GPU. In a crowd they are a chain for one block."""
+    check_any_batch(build(kind, [20, 130, 1, 33, 17, 40, 9, 70, 17, 150, 21]), batches(len(KEYS)))
 
 
-@pytest.mark.parametrize("kind", ["256", "latent 32"])
-def test_a_bad_page_spoils_a_relayed_segment(kind, monkeypatch):
+def test_padding_beside_a_chain_is_zero_though_its_keys_are_not_finite():
+    case = cases.dense(40, 60, 6000) | {"seqused_q": ints([50] * 40), "causal": True}
+    case["k"][::2, 100] = torch.nan
+    alone = {name: case[name][1:2] for name in ("q", "k", "v", "seqused_q")}
+    (out, lse), expected = run(case), cases.check(case | alone)[0]
+    assert same_bits(out[1], expected[0])
+    assert not out[:, 50:].any()
+    assert (lse[..., 50:] == -torch.inf).all()
+
+
+def test_long_latent_requests():
+    """Under a window their tiles see different steps, and some see nothing of a leaf. The last is never cut."""
+    case = cases.latent([70, 1, 9, 1, 300], [3000, 5000, 2000, 900, 400], 32) | {"causal": True, "window": (700, None)}
+    check_any_batch(case, [[0], [2], [0, 1, 2], [0] * 2 + [3] * 7, [2, 0, 1] * 3, [4], [4, 2]])
+
+
+@pytest.mark.parametrize(("kind", "queries"), [("256", 1), ("latent 32", 1), ("256", 9)])
+def test_a_bad_page_spoils_a_relayed_or_chained_segment(kind, queries, monkeypatch):
     monkeypatch.delenv("PLAIT_CHECK", raising=False)
-    case = some_requests(build(kind, [1] * len(KEYS)), [7] * 71)
-    expected = run(case)[0]
+    case = some_requests(build(kind, [queries] * len(KEYS)), [7] * 71)
+    expected = run(case)[0].unflatten(0, (71, -1))
     case["page_table"][::2, 1] = -1
-    out = run(case)[0]
+    out = run(case)[0].unflatten(0, (71, -1))
     assert out[::2].isnan().all()
     assert same_bits(out[1::2], expected[1::2])
 

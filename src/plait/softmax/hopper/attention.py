@@ -9,7 +9,6 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import Launch, ceil_div, compile_companions, describe, run
 from plait.core.portable.ragged import count_requests
 from plait.core.portable.views import loose_view, view
@@ -19,7 +18,9 @@ from plait.softmax.hopper.choices import (
     Pass,
     all_tiles,
     choose_passes,
+    may_spread,
     narrow_form,
+    narrow_registers,
     narrow_rows,
     why_not,
     wide_form,
@@ -99,16 +100,19 @@ def _wide_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]
     form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
     processors, tiles = describe(device).processors, all_tiles(call, form.rows)
     most_parts = min(call.num_splits or processors, MOST_PARTS.value, call.capacity // (LEAST_PART.value * form.keys))
-    even = requests == 1 or (call.seqused_k is None and call.cu_seqlens_k is None and call.cu_seqlens_q is None)
-    if is_batch_invariant() or (even and 2 * call.q.shape[:3].numel() > processors * form.rows):
-        most_parts = 1
-    slots = processors if most_parts > 1 else 0
-    blocks = min(tiles + slots, processors)
-    scratch = allocate(call, form, slots, 1 + tiles + slots, blocks)
+    most_leaves = min(most_parts, form.leaves)
+    if not (most_parts > 1 and may_spread(call, taken, processors)):
+        most_parts, slots = 1, 0
+    else:
+        slots = min(tiles, processors // 2) * most_leaves if form.segmented else processors
+    chains = processors if most_leaves > 1 else 0
+    blocks = min(tiles + slots + chains, processors)
+    scratch = allocate(call, form, chains + slots, 1 + tiles + slots, blocks)
     grid = requests + 2, min(ceil_div(tiles + slots, max(requests, 1) * WRITTEN_TOGETHER.value), processors)
     plan = partial(
         run, plan_kernel, grid, device, scratch.records, scratch.part_jobs, **_batch(call),
-        least=taken.least, leads=leads, blocks=blocks, most_parts=most_parts, F=form, num_warps=4, num_stages=1,
+        least=taken.least, leads=leads, blocks=blocks, most_parts=most_parts, most_leaves=most_leaves, F=form,
+        num_warps=4, num_stages=1,
     )  # fmt: skip
     boxes = {
         "q_boxes": _row_boxes(call.q, form),
@@ -123,7 +127,7 @@ def _wide_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]
             wide_kernel, (blocks,), device, **_inputs(call, form), **_window(call), **boxes, results=scratch.results,
             plan=scratch.records, LANDING=form._replace(keys=form.keys // (1 + form.fp8)), num_warps=4,
         )  # fmt: skip
-        compile_companions(compiled, lambda: [] if is_batch_invariant() else [merge], device)
+        compile_companions(compiled, lambda: [merge], device)
 
     return [plan, attend, partial(merge.run, device)] if slots else [plan, attend]
 
@@ -143,8 +147,9 @@ def _narrow_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Star
     shared |= {"part_count": scratch.records[0, PART_COUNT.value :], "qv": view(call.qv), "num_warps": 4}
 
     def launches(form: Form) -> tuple[Launch, Launch]:
-        registers = {"maxnreg": 96 if form.light else 160}  # which leaves room for the merge
-        return Launch(narrow_kernel, blocks, (), _inputs(call, form) | shared | registers), _merge(call, form, scratch)
+        registers = narrow_registers(form)
+        options = {"maxnreg": registers.start, "LOADER": registers.loader, "FOLDER": registers.folder}
+        return Launch(narrow_kernel, blocks, (), _inputs(call, form) | shared | options), _merge(call, form, scratch)
 
     def attend() -> None:
         forms = (narrow_form(call, size) for size in narrow_rows(call))

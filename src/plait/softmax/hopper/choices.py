@@ -10,7 +10,8 @@ from plait.core.portable.descriptors import describable
 from plait.core.portable.launch import ceil_div, padded
 from plait.core.portable.ragged import count_requests, count_tiles
 from plait.softmax.calls import AttentionCall
-from plait.softmax.hopper.forms import Form
+from plait.softmax.hopper.chains import CHAIN_LEAVES
+from plait.softmax.hopper.forms import Form, Registers
 from plait.softmax.hopper.segments import SHORT_ROWS
 from plait.softmax.options import FAR
 
@@ -97,7 +98,8 @@ def wide_form(call: AttentionCall) -> Form:
     more_queries -= more_queries % 2 * (not outbox)  # the groups may share a slot only if the outbox orders them
     form = _form(call, WIDE_ROWS, keys, (2 + more_queries, 2, 2 + more_values))
     box = math.gcd(keys // (1 + fp8), form.page_size or 0)  # what a load and a page are sure to share
-    return form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
+    form = form._replace(box=box if box >= _LEAST_BOX else 1, outbox=bool(outbox))
+    return form._replace(segmented=True, leaves=CHAIN_LEAVES) if is_batch_invariant() else form
 
 
 def narrow_form(call: AttentionCall, rows: int) -> Form:
@@ -109,14 +111,24 @@ def narrow_form(call: AttentionCall, rows: int) -> Form:
         form = _form(call, rows, keys, (1 if rows == SHORT_ROWS.value else 2, 2, 5))._replace(pieces=2)
     else:
         steps = 2 if keys * key_bytes > 40 << 10 else 4
-        light = rows * max(value_dim, 2 * keys) <= 2048 and not _is_fp8(call)
-        form = _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))._replace(light=light)
+        form = _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))
     if not (is_batch_invariant() or call.num_splits):
         return form
-    # The registers must hold a tile twice, and widening FP8 takes half of them.
-    folded_rows = min(_FOLDED_CELLS // value_dim, SHORT_ROWS.value) // (1 + _is_fp8(call))
-    form = form._replace(segmented=True, light=form.light and keys == 64)
-    return form._replace(leaves=_LEAVES, folded_rows=folded_rows) if narrow_rows(call)[0] <= folded_rows else form
+    form = form._replace(segmented=True, leaves=_LEAVES)
+    # To fold, the registers must hold a tile twice, and widening FP8 takes half of them.
+    if rows <= min(_FOLDED_CELLS // value_dim, SHORT_ROWS.value) // (1 + _is_fp8(call)):
+        return form
+    parcels = max(4 * rows // (keys * call.v.element_size()), 1) * form.pieces
+    return form._replace(folder=True, parcels=parcels)
+
+
+def narrow_registers(form: Form) -> Registers:
+    """They leave room for the merge, except beside a folder of the largest tiles."""
+    cells = form.rows * form.value_dim
+    if form.folder:
+        return Registers(168, 64, 184) if cells > _FOLDED_CELLS else Registers(136, 56, 112)
+    light = max(cells, 2 * form.rows * form.keys) <= 2048 and not (form.fp8 or (form.segmented and form.keys > 64))
+    return Registers(96, 96) if light else Registers(160, 64)  # a block starts sooner if no warp has to give any up
 
 
 def narrow_rows(call: AttentionCall) -> tuple[int, int]:
@@ -138,6 +150,15 @@ def _guess_queries(call: AttentionCall) -> int:
     return FAR if rest else each
 
 
+def may_spread(call: AttentionCall, taken: Pass, processors: int) -> bool:
+    """Whether the wide kernel is likely enough to share a tile between blocks that it pays to launch a merge."""
+    if taken.least > 0 and _guess_queries(call) < taken.least:
+        return False
+    lengths = call.seqused_k, call.cu_seqlens_k, call.cu_seqlens_q
+    even = count_requests(call.cu_seqlens_q, call.q) == 1 or all(x is None for x in lengths)
+    return not even or 2 * call.q.shape[:3].numel() <= processors * WIDE_ROWS
+
+
 def choose_kernels(call: AttentionCall) -> tuple[int, int]:
     """(rows, most): the narrow kernel, with so many rows, takes the requests of at most `most` queries."""
     each, short, sizes = _guess_queries(call), _short_queries(call), narrow_rows(call)
@@ -156,7 +177,5 @@ def choose_passes(call: AttentionCall) -> list[Pass]:
     """The kernel that is likely to have the most work goes first, and the other starts while it runs."""
     rows, most = choose_kernels(call)
     narrow, wide = [Pass(rows, 0, most)] if most >= 0 else [], [Pass(WIDE_ROWS, most + 1, FAR)] if most < FAR else []
-    if narrow and _is_ragged(call) and is_batch_invariant() and 0 < narrow_form(call, rows).folded_rows < rows:
-        narrow = [Pass(narrow_rows(call)[0], 0, 1), Pass(rows, 2, most)]  # only smaller tiles can fold a decode
     mostly_short = call.q.shape[:2].numel() <= _MOSTLY_SHORT * count_requests(call.cu_seqlens_q, call.q)
     return narrow + wide if mostly_short else wide + narrow

@@ -18,7 +18,7 @@ from plait.softmax.hopper.jobs import (
     make_job,
     read_request,
 )
-from plait.softmax.hopper.rings import Ring, await_opening, by_lane, post_job, record_of
+from plait.softmax.hopper.rings import Ring, await_opening, by_lane, post_job, record_of, with_entry
 from plait.softmax.hopper.segments import BY_LEAF, LEAF_STEPS, PART_STEPS, RESUMES, YIELDS, Cuts, cut_request, step_at
 from plait.softmax.hopper.shares import Stretch, block_at, extent_of, live_tiles, slots_of
 
@@ -48,20 +48,15 @@ def _start_merge() -> None:
 
 
 @gluon.jit
-def _post(jobs: Ring, count: gl.tensor, record: gl.tensor) -> None:
+def _post(jobs: Ring, count: gl.tensor, record: gl.tensor, F: gl.constexpr) -> None:
     if count == 0:
-        await_opening()
+        await_opening(F)
     post_job(jobs, count, record)
 
 
 @gluon.jit
 def _list_part(part_jobs: gl.tensor, entry: gl.tensor, record: gl.tensor, listed: gl.tensor) -> None:
     gl.store(part_jobs + entry.to(gl.int64) * RECORD + gl.arange(0, RECORD, by_lane()), record, listed)
-
-
-@gluon.jit
-def _with(record: gl.tensor, INDEX: gl.constexpr, value: gl.tensor) -> gl.tensor:
-    return gl.where(gl.arange(0, RECORD, by_lane()) == INDEX, value, record)
 
 
 @gluon.jit
@@ -78,7 +73,7 @@ def _deal_run(
             batch, tile.request, tile.number, tile.head, first_step, end_step, first_block + block, part, parts, F
         )
         record = record_of(job)
-        _post(jobs, count, record)
+        _post(jobs, count, record, F)
         _list_part(part_jobs, 2 * block + (part == 0).to(gl.int32), record, parts > 1)
         count += 1
     return count
@@ -108,13 +103,15 @@ def _deal_segments(
         first_step = gl.maximum(part * cuts.part, low)
         job = make_job(batch, tile.request, tile.number, tile.head, first_step, high, first_slot + part, part, parts, F)
         # A tile that is cut does not skip the steps that it cannot see, since the cuts would shift.
-        record = _with(record_of(job), STEPS, gl.where(cuts.short, high - first_step, job.steps))
-        record = _with(record, KEY, gl.where(cuts.short, tile.request.key + first_step * F.keys, job.key))
-        record = _with(_with(record, RESUMES, first_step > part * cuts.part), YIELDS, yields)
-        record = _with(_with(_with(record, LEAF_STEPS, cuts.leaf), PART_STEPS, cuts.part), BY_LEAF, cuts.by_leaf)
-        _post(jobs, count, record)
+        record = with_entry(record_of(job), STEPS, gl.where(cuts.allowed, high - first_step, job.steps))
+        record = with_entry(record, KEY, gl.where(cuts.allowed, tile.request.key + first_step * F.keys, job.key))
+        record = with_entry(with_entry(record, RESUMES, first_step > part * cuts.part), YIELDS, yields)
+        record = with_entry(
+            with_entry(with_entry(record, LEAF_STEPS, cuts.leaf), PART_STEPS, cuts.part), BY_LEAF, cuts.by_leaf
+        )
+        _post(jobs, count, record, F)
         for each in range(part, last + 1):
-            listed = _with(_with(record, PART, each), SLOT, first_slot + each)
+            listed = with_entry(with_entry(record, PART, each), SLOT, first_slot + each)
             _list_part(part_jobs, first_slot + each, listed, (parts > 1) & ~yields)
         count, high = count + 1, first_step
     return count
@@ -158,7 +155,7 @@ def deal_jobs(
         number += 1
     if F.segmented:
         gl.store(part_count, slot, (stretch.end == stretch.total) & (stretch.first < gl.maximum(stretch.end, 1)))
-    _post(jobs, count, gl.zeros([RECORD], gl.int32, by_lane()))
+    _post(jobs, count, gl.zeros([RECORD], gl.int32, by_lane()), F)
     _start_merge()
     if gl.program_id(0) == gl.num_programs(0) - 1:  # this kernel must not end before a pass ahead of it
         gdc_wait()

@@ -9,6 +9,14 @@ from plait.core.portable.views import View
 NOTHING = gl.constexpr(None)  # a bare None cannot be passed to a partition
 
 
+class Registers(NamedTuple):
+    """For each thread of the narrow kernel. The group that multiplies gets what the others give up."""
+
+    start: int
+    loader: int
+    folder: int = 0
+
+
 class Form(NamedTuple):
     group: int  # query heads for each KV head
     dim: int
@@ -25,10 +33,10 @@ class Form(NamedTuple):
     value_slots: int
     outbox: bool = False  # whether shared memory has room for one
     pieces: int = 1  # entries that a step's values take, side by side
-    light: bool = False  # all warps need equally few registers, and a block starts sooner if none has to give any up
-    segmented: bool = False  # whether requests are split only where `segments` allows
+    segmented: bool = False  # whether requests are split only where `segments` or `chains` allows
     leaves: int = 1  # of a segment
-    folded_rows: int = 0  # the most with which the registers hold a segment's sums beside a leaf's
+    folder: bool = False  # whether a second group folds them, as the first has too few registers
+    parcels: int = 1  # in which it is handed a leaf
 
 
 class Queries(NamedTuple):

@@ -13,9 +13,8 @@ from plait.core.portable.numerics import LN_2
 from plait.core.portable.views import at
 from plait.softmax.hopper.forms import Results
 from plait.softmax.hopper.jobs import RECORD, Job, as_job, locate_rows
-from plait.softmax.hopper.leaves import add_leaf, close_fold, scaled, weigh_leaf
-from plait.softmax.hopper.online import NO_SCORE
-from plait.softmax.hopper.segments import BY_LEAF
+from plait.softmax.hopper.leaves import NO_SCORE, add_leaf, normalise, scaled, weigh_leaf
+from plait.softmax.hopper.segments import BY_LEAF, SHORT_ROWS
 
 MOST_PARTS = gl.constexpr(128)
 _TIERS = gl.constexpr((0, 1, 2, 4, 8, 16, 32, 64, MOST_PARTS.value))  # of the number of parts, each with its own loop
@@ -43,15 +42,11 @@ def _load_parts(
     for leaf in gl.static_range(LEAVES):
         logs += (gl.load(log_cells + leaf, leaf < left, -float("inf")),)
         results += (gl.load(cells + leaf * F.rows * F.value_dim, leaf < left, 0.0, eviction_policy="evict_first"),)
-    if LEAVES == 1:
-        return logs[0], results[0]
-    else:
-        top, total, mix = gl.full_like(logs[0], NO_SCORE), gl.zeros_like(logs[0]), gl.zeros_like(results[0])
-        for leaf in gl.static_range(LEAVES):
-            top, total, kept, weight = weigh_leaf(top, total, logs[leaf])
-            mix = add_leaf(mix, kept, results[leaf], weight)
-        log, factor = close_fold(top, total)
-        return log, scaled(mix, factor)
+    log, mix = logs[0], results[0]
+    for leaf in gl.static_range(1, LEAVES):
+        log, kept, weight = weigh_leaf(log, logs[leaf])
+        mix = add_leaf(mix, kept, results[leaf], weight)
+    return log, scaled(mix, 1.0) if LEAVES > 1 else mix
 
 
 @gluon.jit
@@ -97,7 +92,7 @@ def _merge_share(
         else:
             top = gl.maximum(gl.max(logs, 1), NO_SCORE)[:, None, :]
             total = gl.sum(gl.exp2(logs - top), 1)[:, None, :]
-        log, factor = close_fold(top, total)
+        log, factor = normalise(top, total)
         mix = gl.where(factor == 0, 0.0, gl.sum(_product(partials, gl.exp2(logs - top)), 1)[:, None, :] * factor)
         gl.store(cells, mix.to(cells.dtype.element_ty), pieces < count)
         if results.lse is not None:
@@ -126,7 +121,11 @@ def merge_kernel(part_jobs: gl.tensor, part_count: gl.tensor, results: Results, 
         for field in gl.static_range(BY_LEAF + 1):
             fields += (gl.load(part_jobs + index % count * RECORD + field, cache_modifier=".cg"),)
         job = as_job(fields)
-        if F.folded_rows >= F.rows and fields[BY_LEAF] != 0:
+        if F.leaves > 1 and F.rows > SHORT_ROWS:  # a wide tile is one segment
+            for tier in gl.static_range(2, len(_TIERS.value)):
+                if _TIERS[tier] <= F.leaves and (job.parts > _TIERS[tier - 1]) & (job.parts <= _TIERS[tier]):
+                    _merge_share(job, results, index // count, helpers, 1, _TIERS[tier], F)
+        elif F.leaves > 1 and fields[BY_LEAF] != 0:
             _merge_by_tier(job, results, index // count, helpers, F.leaves, F)
         else:
             _merge_by_tier(job, results, index // count, helpers, 1, F)

@@ -2,29 +2,31 @@
 
 Products are transposed. Keys, and then the values' columns, take the 64 rows of a wgmma, so few queries waste little,
 a latent head of 512 fits in one group's registers, and FP8 is widened in registers on its way in. One warp deals the
-block's jobs, three load, and one group of four multiplies. A small batch is over in a few microseconds, so whatever
-can be is done while the first job is dealt.
+block's jobs, three load, one group of four multiplies, and in some forms a second one folds. A small batch is over in a
+few microseconds, so whatever can be is done while the first job is dealt.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
-from plait.core.hopper.primitives import (
-    kernel,
-)
+from plait.core.hopper.primitives import kernel
 from plait.core.portable.views import View
-from plait.softmax.hopper.attend import attend
+from plait.softmax.hopper.attend import attend, attend_for_folder
 from plait.softmax.hopper.deal import clear_parts, deal_jobs
-from plait.softmax.hopper.forms import Keys, Queries, Results, Scoring
+from plait.softmax.hopper.fold import fold_jobs
+from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
+from plait.softmax.hopper.handover import ring_of_notes
 from plait.softmax.hopper.jobs import Batch
 from plait.softmax.hopper.loads import fill_queries, load_keys, prefetch_keys
 from plait.softmax.hopper.relay import Relay, await_baton
 from plait.softmax.hopper.rings import (
+    Ring,
     Rings,
     await_job,
     await_opening,
     make_rings,
+    open_ring,
     open_rings,
     read_entry,
     release,
@@ -38,6 +40,7 @@ from plait.softmax.portable.spans import Lengths
 @gluon.jit
 def _prefetch_and_attend(
     rings: Rings,
+    notes: Ring | None,
     batch: Batch,
     stretch: Stretch,
     most_parts: gl.tensor,
@@ -50,19 +53,31 @@ def _prefetch_and_attend(
     if x.table is not None:
         request, head, key = guess_first_step(batch, stretch, most_parts, F)
         prefetch_keys(x, request, head, key, F)
-    await_opening()
-    attend(rings, relay, scoring, results, F)
+    await_opening(F)
+    if F.folder:
+        attend_for_folder(rings, notes, scoring, F)
+    elif F.segmented:
+        fold_jobs(rings, notes, relay, scoring, results, F)
+    else:
+        attend(rings, scoring, results, F)
+
+
+@gluon.jit
+def _fold(rings: Rings, notes: Ring, relay: Relay, scoring: Scoring, results: Results, F: gl.constexpr) -> None:
+    await_opening(F)
+    fold_jobs(rings, notes, relay, scoring, results, F)
 
 
 @gluon.jit
 def _load_cache(rings: Rings, x: Keys, VALUES: gl.constexpr, F: gl.constexpr) -> None:
-    await_opening()
+    await_opening(F)
     load_keys(rings, x, rings.v if VALUES else rings.k, None, VALUES, F)
 
 
 @gluon.jit
 def _prepare_and_load_queries(
     rings: Rings,
+    notes: Ring | None,
     q: Queries,
     relay: Relay,
     most_parts: gl.tensor,
@@ -70,13 +85,15 @@ def _prepare_and_load_queries(
     part_count: gl.tensor,
     F: gl.constexpr,
 ) -> None:
-    open_rings(rings, 1)
+    open_rings(rings, 1, F.folder)
+    if F.folder:
+        open_ring(notes, 1)
     if not F.segmented:
         clear_parts(most_parts, part_jobs, part_count)
-    await_opening(True)
+    await_opening(F, True)
     count = 0
     while await_job(rings.jobs, count) > 0:
-        if F.segmented and read_entry(rings.jobs, count, RESUMES) != 0:
+        if F.segmented and not F.folder and read_entry(rings.jobs, count, RESUMES) != 0:
             await_baton(relay)
         fill_queries(rings, count, q, F)
         release(rings.jobs, count)
@@ -112,9 +129,10 @@ def narrow_kernel(
     most_parts: int,
     leads: int,
     F: gl.constexpr,
+    LOADER: gl.constexpr,  # registers
+    FOLDER: gl.constexpr,
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
-    LOADER: gl.constexpr = 96 if F.light else 64  # registers
     rings = make_rings(
         tile_ring(q.base.dtype.element_ty, F.query_slots, F.rows, F.dim + F.latent * F.value_dim),
         tile_ring(CACHE, F.key_slots, F.keys, F.dim),
@@ -126,15 +144,30 @@ def narrow_kernel(
         gdc_wait()  # `deal_jobs` lets the next kernel start
 
     stretch = find_stretch(batch, most_parts, F)
-    keys, values = Keys(k, None, table, page_count), Keys(v, None, table, page_count)
-    gl.warp_specialize(
-        [
-            (_prefetch_and_attend, (rings, batch, stretch, most_parts, keys, relay, scoring, results, F)),
-            (_load_cache, (rings, keys, False, F)),
-            (_load_cache, (rings, values, True, F)),
-            (_prepare_and_load_queries, (rings, Queries(q, None, qv), relay, most_parts, part_jobs, part_count, F)),
-            (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
-        ],
-        [1, 1, 1, 1],
-        [LOADER, LOADER, LOADER, LOADER],
-    )
+    keys, values, queries = Keys(k, None, table, page_count), Keys(v, None, table, page_count), Queries(q, None, qv)
+    if F.folder:  # Gluon takes only a literal list of partitions
+        notes = ring_of_notes(F)
+        gl.warp_specialize(
+            [
+                (_prefetch_and_attend, (rings, notes, batch, stretch, most_parts, keys, relay, scoring, results, F)),
+                (_fold, (rings, notes, relay, scoring, results, F)),
+                (_load_cache, (rings, keys, False, F)),
+                (_load_cache, (rings, values, True, F)),
+                (_prepare_and_load_queries, (rings, notes, queries, relay, most_parts, part_jobs, part_count, F)),
+                (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
+            ],
+            [4, 1, 1, 1, 1],
+            [FOLDER, LOADER, LOADER, LOADER, LOADER],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_prefetch_and_attend, (rings, NOTHING, batch, stretch, most_parts, keys, relay, scoring, results, F)),
+                (_load_cache, (rings, keys, False, F)),
+                (_load_cache, (rings, values, True, F)),
+                (_prepare_and_load_queries, (rings, NOTHING, queries, relay, most_parts, part_jobs, part_count, F)),
+                (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
+            ],
+            [1, 1, 1, 1],
+            [LOADER, LOADER, LOADER, LOADER],
+        )

@@ -10,7 +10,6 @@ from plait.softmax.hopper.forms import Results, Scoring
 from plait.softmax.hopper.jobs import WHOLE, Job, locate_rows
 from plait.softmax.portable.spans import visible
 
-NO_SCORE = gl.constexpr(-1e30)  # finite, so that a step in which a row sees nothing subtracts no infinities
 _TINY = gl.constexpr(2e-38)  # the least gain, as 0 times a masked score would be NaN
 _SLACK = gl.constexpr(2.0)
 
@@ -74,14 +73,19 @@ def weigh_rows(
 
 
 @gluon.jit
-def finish_rows(
-    job: Job, rows: gl.tensor, log: gl.tensor, factor: gl.tensor, spoiled: gl.tensor, results: Results, F: gl.constexpr
-) -> gl.tensor:
-    """Stores the rows' log-sum-exps, and returns their factors: 0 for padding, and NaN if the job is spoiled."""
+def settle_rows(
+    job: Job, rows: gl.tensor, log: gl.tensor, factor: gl.tensor, spoiled: gl.tensor, F: gl.constexpr
+) -> gl.tuple:
+    """(log, factor), which are those of no key for padding, and NaN if the job is spoiled."""
+    used = locate_rows(job, rows, F)[0] < job.used
+    log, factor = gl.where(used, log, -float("inf")), gl.where(used, factor, 0.0)
+    return gl.where(spoiled, float("nan"), log), gl.where(spoiled, float("nan"), factor)
+
+
+@gluon.jit
+def store_logs(job: Job, rows: gl.tensor, log: gl.tensor, results: Results, F: gl.constexpr) -> None:
     token, head = locate_rows(job, rows, F)
-    log = gl.where(spoiled, float("nan"), gl.where(token < job.used, log, -float("inf")))
     if job.slot != WHOLE:
         gl.store(at(results.part_logs, (job.slot, rows)), log)
     elif results.lse is not None:
         gl.store(at(results.lse, (job.row, job.start + token, head)), log * LN_2, token < job.length)
-    return gl.where(spoiled, float("nan"), gl.where(token < job.used, factor, 0.0))

@@ -60,22 +60,23 @@ def make_rings(q: Ring, k: Ring, v: Ring) -> Rings:
 
 
 @gluon.jit
-def open_rings(rings: Rings, GROUPS: gl.constexpr) -> None:
+def open_rings(rings: Rings, GROUPS: gl.constexpr, FOLDERS: gl.constexpr = 0) -> None:
     """For so many groups that multiply, and three warps that load."""
-    open_ring(rings.jobs, GROUPS + 3)
+    open_ring(rings.jobs, GROUPS + FOLDERS + 3)
     open_ring(rings.q, 1)
     open_ring(rings.k, GROUPS)
     open_ring(rings.v, GROUPS)
 
 
 @gluon.jit
-def await_opening(OPENER: gl.constexpr = False) -> None:
-    """For rings that one of four single warps opens. Each of them calls this once, and so does the one group.
+def await_opening(F: gl.constexpr, OPENER: gl.constexpr = False) -> None:
+    """For rings that one of four single warps opens. Each of them calls this once, and so does each group.
 
-    Only the single warps wait for each other. Triton numbers its own barriers from 0.
+    The single warps do not wait for a group. Triton numbers its own barriers from 0.
     """
-    WAIT: gl.constexpr = "bar.sync 15, 128;" if gl.num_warps() == 1 else "bar.sync 14, 160;"
-    ASM: gl.constexpr = ("bar.arrive 14, 160; " if OPENER else "") + WAIT + " mov.b32 $0, 0;"
+    GROUPS: gl.constexpr = "14, 288;" if F.folder else "14, 160;"
+    WAIT: gl.constexpr = "bar.sync 15, 128;" if gl.num_warps() == 1 else "bar.sync " + GROUPS
+    ASM: gl.constexpr = ("bar.arrive " + GROUPS if OPENER else "") + WAIT + " mov.b32 $0, 0;"
     gl.inline_asm_elementwise(ASM, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
 
 
@@ -163,6 +164,11 @@ def record_of(job: Job) -> gl.tensor:
     for field in gl.static_range(FIELDS):
         record = gl.where(fields == field, job[field], record)
     return record
+
+
+@gluon.jit
+def with_entry(record: gl.tensor, INDEX: gl.constexpr, value: gl.tensor) -> gl.tensor:
+    return gl.where(gl.arange(0, RECORD, by_lane()) == INDEX, value, record)
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 A request is cut into segments, and a segment into leaves, at places that depend on that request alone. Each leaf is
 summed from nothing, a segment's leaves are folded in order, and the segments are merged. The batch decides only who
 does what. In a large one a block folds a segment, and in a small one the leaves go to different blocks, and the
-merge folds them. Where the registers are too few to fold, a segment is one leaf.
+merge folds them.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from plait.softmax.hopper.jobs import FIELDS, Request
 SHORT_ROWS = gl.constexpr(32)  # a request is short if it has at most so many, or a single query
 # The most that a segment has, unless a request would get too many. Partial results then cost about a tenth at worst.
 SEGMENT_STEPS, _COSTLY_SEGMENT_STEPS = gl.constexpr(16), gl.constexpr(24)
-LEAFLESS_SEGMENT_KEYS = gl.constexpr(2048)
 _CHEAP_CELLS = gl.constexpr(2048)  # of a partial result
 LEAST_LEAF = gl.constexpr(2)  # steps
 
@@ -30,30 +29,31 @@ class Cuts(NamedTuple):
 
     leaf: gl.tensor
     part: gl.tensor  # what has a partial result of its own: a segment, or a leaf
-    grain: gl.tensor  # a block's share ends at a multiple of this
     by_leaf: gl.tensor
-    short: gl.tensor
+    allowed: gl.tensor  # or each tile is one leaf
 
 
 @gluon.jit
 def cut_request(request: Request, most_parts: gl.tensor, share: gl.tensor, F: gl.constexpr) -> Cuts:
-    """`share` is the steps that each block has. Only a short request is cut, which bounds the partial results."""
+    """`share` is the steps that each block has. A request with many rows gets no more segments than one with few."""
     short = (request.used == 1) | (request.used <= SHORT_ROWS // F.group)
-    FOLDS: gl.constexpr = F.folded_rows >= F.rows
-    has_leaves = FOLDS & (short if F.folded_rows == SHORT_ROWS else request.used == 1)
+    allowed, most_leaves = short, most_parts
+    if F.latent:
+        allowed |= request.used <= request.steps * (F.keys // 4)
+        tiles = gl.maximum(gl.cdiv(request.used * F.group, SHORT_ROWS), 1)
+        most_segments = gl.maximum(quotient(gl.cdiv(most_parts, F.leaves), tiles), 1)
+        most_leaves = gl.minimum(most_segments * F.leaves, most_parts)
     cheap = request.used <= _CHEAP_CELLS // (F.group * F.value_dim)
     segments = gl.where(cheap, gl.cdiv(request.steps, SEGMENT_STEPS), gl.cdiv(request.steps, _COSTLY_SEGMENT_STEPS))
-    segments = gl.where(has_leaves, segments, gl.cdiv(request.steps, LEAFLESS_SEGMENT_KEYS // F.keys))
-    leaves = gl.minimum(segments * F.leaves, most_parts)
-    leaf = gl.maximum(quotient(request.steps + leaves - 1, leaves), LEAST_LEAF)
-    segment = gl.where(short, leaf * F.leaves, request.steps)
-    leaf, too_long = gl.where(has_leaves, leaf, segment), segment - segment // 4 > share  # to relay without a wait
-    grain = leaf if FOLDS else gl.where(too_long, segment, 1)
-    return Cuts(leaf, gl.where(too_long, leaf, segment), grain, has_leaves & too_long, short)
+    leaves = gl.minimum(segments * F.leaves, most_leaves)
+    leaf = gl.where(allowed, gl.maximum(quotient(request.steps + leaves - 1, leaves), LEAST_LEAF), request.steps)
+    segment = leaf * F.leaves
+    by_leaf = allowed & (segment - segment // 4 > share)  # too long to relay without a wait
+    return Cuts(leaf, gl.where(by_leaf, leaf, segment), by_leaf, allowed)
 
 
 @gluon.jit
 def step_at(position: gl.tensor, steps: gl.tensor, cuts: Cuts) -> gl.tensor:
     """The cut nearest to a position in a tile. Its steps lie last to first, for the sake of `relay`."""
-    nearest = quotient(gl.maximum(steps - position, 0) + cuts.grain // 2, cuts.grain) * cuts.grain
+    nearest = quotient(gl.maximum(steps - position, 0) + cuts.leaf // 2, cuts.leaf) * cuts.leaf
     return gl.where(position == 0, steps, gl.where(position >= steps, 0, gl.minimum(nearest, steps)))

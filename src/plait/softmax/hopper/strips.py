@@ -1,8 +1,10 @@
 """The narrow kernel's transposed tiles, in strips of 64 keys or columns: their products, reductions and stores."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from plait.core.hopper.primitives import (
     accumulator,
@@ -18,16 +20,37 @@ from plait.softmax.hopper.forms import Results
 from plait.softmax.hopper.fp8 import as_pairs, unpair
 from plait.softmax.hopper.jobs import WHOLE, Job, has_idle_rows, locate_rows
 from plait.softmax.hopper.leaves import scaled
+from plait.softmax.hopper.online import settle_rows, store_logs
 from plait.softmax.hopper.rings import (
     Ring,
     acquire,
-    release,
     slot_of,
     strip_of,
     tile_of,
 )
 
 STRIP_SIZE = gl.constexpr(64)
+
+
+class Result(NamedTuple):
+    """Attention over some keys, transposed."""
+
+    log: gl.tensor
+    mixes: gl.tuple  # strips of 64 columns
+
+
+@gluon.jit
+def own_rows(LAYOUT: gl.constexpr, F: gl.constexpr) -> gl.tensor:
+    return fresh(gl.arange(0, F.rows, gl.SliceLayout(0, LAYOUT)))
+
+
+@gluon.jit
+def no_result(LAYOUT: gl.constexpr, F: gl.constexpr) -> Result:
+    ROWS: gl.constexpr = F.rows
+    mixes: gl.tuple = ()
+    for _ in gl.static_range(F.value_dim // STRIP_SIZE):
+        mixes += (gl.zeros([STRIP_SIZE, ROWS], gl.float32, LAYOUT),)
+    return Result(gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(0, LAYOUT)), mixes)
 
 
 @gluon.constexpr_function
@@ -97,7 +120,12 @@ def _value_strips(ring: Ring, slot: gl.tensor, FIRST: gl.constexpr, END: gl.cons
 
 @gluon.jit
 def add_values(
-    mixes: gl.tuple, ring: Ring, count: gl.tensor, weights: gl.shared_memory_descriptor, F: gl.constexpr
+    mixes: gl.tuple,
+    ring: Ring,
+    count: gl.tensor,
+    weights: gl.shared_memory_descriptor,
+    frees: gl.tensor,
+    F: gl.constexpr,
 ) -> gl.tuple:
     """Uses up a step's entries of the ring."""
     PIECES: gl.constexpr = F.pieces
@@ -115,7 +143,7 @@ def add_values(
                     warpgroup_mma(values[strip], weights, mixes[piece * STRIPS + first + strip], is_async=True),
                 )
             updated += warpgroup_mma_wait(0, deps=started + values)[:BATCH]
-        release(ring, entry)
+        mbarrier.arrive(ring.empty.index(slot), pred=frees)
     return updated
 
 
@@ -137,14 +165,23 @@ def over_keys(x: gl.tensor, exchange: gl.shared_memory_descriptor, LARGEST: gl.c
 
 
 @gluon.jit
+def _store_columns(starts: gl.tensor, out: gl.tensor, real: gl.tensor, POLICY: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = out.type.layout
+    BY_ROW: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    cells = relabel(starts, BY_ROW)[None, :] + row_index(out.shape[0], LAYOUT)
+    gl.store(cells, out.to(starts.dtype.element_ty), relabel(real, BY_ROW)[None, :], eviction_policy=POLICY)
+
+
+@gluon.jit
 def _store_strips(
     starts: gl.tensor, mixes: gl.tuple, factor: gl.tensor, real: gl.tensor, POLICY: gl.constexpr, F: gl.constexpr
 ) -> None:
-    places, factor = row_index(STRIP_SIZE, accumulator(F.rows)), factor[None, :]
-    for strip in gl.static_range(len(mixes)):
-        columns = strip // 2 * 2 * STRIP_SIZE + strip % 2 + 2 * places if F.fp8 else strip * STRIP_SIZE + places
-        out = scaled(mixes[strip], factor).to(starts.dtype.element_ty)
-        gl.store(starts[None, :] + columns, out, real[None, :], eviction_policy=POLICY)
+    for strip in gl.static_range(0, len(mixes), 2 if F.fp8 else 1):
+        out = scaled(mixes[strip], factor[None, :])
+        if F.fp8:  # even columns and odd
+            odd = scaled(mixes[strip + 1], factor[None, :])
+            out = gl.join(out, odd).permute([0, 2, 1]).reshape([2 * STRIP_SIZE, F.rows])
+        _store_columns(starts + strip * STRIP_SIZE, out, real, POLICY)
 
 
 @gluon.jit
@@ -157,8 +194,11 @@ def _cleared(mixes: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def store_rows(
-    mixes: gl.tuple, factor: gl.tensor, job: Job, rows: gl.tensor, results: Results, F: gl.constexpr
+    result: Result, factor: gl.tensor, spoiled: gl.tensor, job: Job, rows: gl.tensor, results: Results, F: gl.constexpr
 ) -> None:
+    log, factor = settle_rows(job, rows, result.log, factor, spoiled, F)
+    store_logs(job, rows, log, results, F)
+    mixes = result.mixes
     token, head = locate_rows(job, rows, F)
     if job.slot == WHOLE:
         if has_idle_rows(job):

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from plait.core.hopper.primitives import accumulator, column_index, hold_order, relabel
 from plait.softmax.hopper.forms import Scoring
 from plait.softmax.hopper.jobs import Job, has_idle_rows
+from plait.softmax.hopper.leaves import scaled
 from plait.softmax.hopper.online import capped, gain, raise_top
 
 ROWS = gl.constexpr(64)  # of a group
@@ -90,8 +91,8 @@ def packed(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_outputs(mix: gl.tensor, factor: gl.tensor, job: Job) -> gl.tensor:
-    mix *= factor
+def as_outputs(mix: gl.tensor, factor: gl.tensor, job: Job, F: gl.constexpr) -> gl.tensor:
+    mix = scaled(mix, factor) if F.segmented else mix * factor
     if has_idle_rows(job):
         hold_order(job.length)  # or every job would step through the selections
         mix = gl.where(factor == 0, 0.0, mix)

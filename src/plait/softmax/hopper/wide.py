@@ -28,11 +28,13 @@ from plait.core.hopper.primitives import (
 )
 from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import View
+from plait.softmax.hopper.chains import add_link, split_off_leaf, weigh_link
 from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
 from plait.softmax.hopper.fp8 import as_halves, cache_scale, halve_queries, landing_ring
 from plait.softmax.hopper.jobs import RECORD
+from plait.softmax.hopper.leaves import NO_SCORE
 from plait.softmax.hopper.loads import fill_queries, load_keys
-from plait.softmax.hopper.online import NO_SCORE, finish_rows, seen_by_rows, weigh_rows
+from plait.softmax.hopper.online import seen_by_rows, settle_rows, store_logs, weigh_rows
 from plait.softmax.hopper.outbox import Outbox, outbox_ring, post_rows, send_rows
 from plait.softmax.hopper.plan import JOB_COUNT, NEXT_JOB
 from plait.softmax.hopper.rings import (
@@ -45,12 +47,15 @@ from plait.softmax.hopper.rings import (
     make_rings,
     open_rings,
     post_job,
+    read_entry,
     read_job,
     release,
     strip_of,
     tile_of,
     tile_ring,
+    with_entry,
 )
+from plait.softmax.hopper.segments import RESUMES
 from plait.softmax.hopper.weights import ROWS, Rows, as_outputs, lane_sums, packed, rescale, soften
 
 
@@ -121,11 +126,17 @@ def _attend(
         log, factor = weigh_rows(
             job, own_rows, top, total, job.part == 0, cache_scale(scoring.v_scale, job), scoring, F
         )
-        factor = finish_rows(job, own_rows, log, factor, is_spoiled(rings, count), results, F)
+        log, factor = settle_rows(job, own_rows, log, factor, is_spoiled(rings, count), F)
+        resumes, weight = read_entry(rings.jobs, count, RESUMES) != 0, kept
+        if F.segmented and resumes:
+            log, kept, weight = weigh_link(log, own_rows, results)
+        store_logs(job, own_rows, log, results, F)
         mix = warpgroup_mma_wait(0, deps=[mix])
         release(rings.v, done - 1)
         release(rings.jobs, count)
-        out = as_outputs(mix, relabel(factor, gl.SliceLayout(1, MIX))[:, None], job)
+        out = as_outputs(mix, relabel(factor, gl.SliceLayout(1, MIX))[:, None], job, F)
+        if F.segmented and resumes:
+            out = add_link(out, kept, weight, job, own_rows, results, F)
         post_rows(outbox, own_tile, out, job, results, F)
         count, done = uniform(count + 1), uniform(done)
 
@@ -145,12 +156,19 @@ def _move_rows(rings: Rings, outbox: Outbox, q: Queries, F: gl.constexpr) -> Non
 
 
 @gluon.jit
-def _claim_jobs(jobs: Ring, hungry: gl.shared_memory_descriptor, plan: gl.tensor) -> None:
+def _claim_jobs(jobs: Ring, hungry: gl.shared_memory_descriptor, plan: gl.tensor, F: gl.constexpr) -> None:
     """A job is claimed only just before it is needed, so that it goes to the block that is first to be free."""
     fields, number, count = gl.arange(0, RECORD, by_lane()), gl.program_id(0), 0
     listed = gl.load(plan + JOB_COUNT)
     record = gl.load(plan + (number + 1) * RECORD + fields)
     while number < listed:
+        if F.segmented:
+            record, rest, goes_on = split_off_leaf(with_entry(record, RESUMES, 0), F)
+            while goes_on:
+                post_job(jobs, count, record)
+                mbarrier.wait(hungry, count & 1)
+                record, rest, goes_on = split_off_leaf(rest, F)
+                count += 1
         post_job(jobs, count, record)
         mbarrier.wait(hungry, count & 1)
         number, count = gl.atomic_add(plan + NEXT_JOB, 1, sem="relaxed"), count + 1
@@ -206,7 +224,7 @@ def wide_kernel(
             (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, LANDING)),
             (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, LANDING)),
             (_move_rows, (rings, outbox, Queries(q, q_boxes, None), F)),
-            (_claim_jobs, (rings.jobs, hungry.index(0), plan)),
+            (_claim_jobs, (rings.jobs, hungry.index(0), plan, F)),
         ],
         [4, 1, 1, 1, 1],
         [(504 - LOADER) // 2, LOADER, LOADER, LOADER, LOADER],
