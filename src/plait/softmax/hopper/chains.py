@@ -19,7 +19,12 @@ from plait.softmax.hopper.rings import by_lane, with_entry
 from plait.softmax.hopper.segments import LEAF_STEPS, RESUMES
 
 CHAIN_LEAVES = 16  # at most
-LEAST_LINK = tl.constexpr(64)  # steps of a leaf. A fold takes as long as about eight
+_LEAST_LINK = tl.constexpr(12)  # steps, and as many again if all rows are used. A fold then costs about a tenth
+
+
+@triton.jit
+def least_leaf(request: Request, F: tl.constexpr) -> tl.tensor:
+    return _LEAST_LINK + _LEAST_LINK * tl.minimum(request.used * F.group, F.rows) // F.rows
 
 
 @triton.jit
@@ -28,7 +33,7 @@ def count_leaves(
 ) -> tl.tensor:
     """No more than the request needs to fill the GPU alone."""
     tiles = tl.maximum((request.used * F.group + F.rows - 1) // F.rows, 1)
-    leaves = tl.minimum(blocks // kv_heads // tiles, request.steps // LEAST_LINK)
+    leaves = tl.minimum(blocks // kv_heads // tiles, request.steps // least_leaf(request, F))
     return tl.maximum(tl.minimum(leaves, most), 1)
 
 
@@ -60,5 +65,5 @@ def add_link(
     BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     rows = relabel(fresh(rows), BY_ROW)
     cells = at(results.parts, (gl.program_id(0), rows))[:, None] + column_index(F.value_dim, LAYOUT)
-    earlier = gl.load(cells, (locate_rows(job, rows, F)[0] < job.length)[:, None], 0.0, eviction_policy="evict_first")
+    earlier = gl.load(cells, (locate_rows(job, rows, F)[0] < job.length)[:, None], 0.0)
     return scaled(add_leaf(earlier, relabel(kept, BY_ROW)[:, None], leaf, relabel(weight, BY_ROW)[:, None]), 1.0)

@@ -44,9 +44,7 @@ def _store_rows(
     rows = fresh(tile % 2 * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT)))
     token, head = locate_rows(job, rows, F)
     starts = at(results.parts, (job.slot, rows)) if PART else at(results.out, (job.row, job.start + token, head))
-    POLICY: gl.constexpr = "evict_last" if PART and F.segmented else ""  # a chain soon reads it again
-    cells = starts[:, None] + column_index(F.value_dim, LAYOUT)
-    gl.store(cells, out, (token < job.length)[:, None], eviction_policy=POLICY)
+    gl.store(starts[:, None] + column_index(F.value_dim, LAYOUT), out, (token < job.length)[:, None])
 
 
 @gluon.jit
