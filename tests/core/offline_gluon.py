@@ -73,7 +73,7 @@ def dense_attention():
 
 def chained_prefill():
     with plait.batch_invariant():
-        paged(512, 16, torch.float8_e4m3fn, heads=12, softcap=30.0, sinks=empty(12), return_lse=True)
+        paged(512, 16, torch.float8_e4m3fn, heads=12, width=1024, softcap=30.0, sinks=empty(12), return_lse=True)
 
 
 # A kernel takes long to compile, so the rarer options share a case.

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
@@ -128,7 +129,7 @@ def deal_launch(blocks, arguments):
             return language
         if isinstance(x, tl.constexpr):
             return x.value
-        return on_host(x.fn) if hasattr(x, "fn") else x
+        return on_host(x.fn) if isinstance(x, triton.runtime.KernelInterface) else x
 
     sizes = (value(arguments[name]) for name in Batch._fields[1:])
     batch, form, most_parts = Batch(arguments["lengths"], *sizes), arguments["F"], value(arguments["most_parts"])

@@ -36,7 +36,7 @@ def build(kind, queries):
     if kind.startswith("latent"):
         case = cases.latent(queries, KEYS, int(kind.split()[1]))
     elif kind == "every option":
-        case = cases.paged(queries, KEYS, 6, 128, kv_heads=1) | every_option(6, left=4000)
+        case = cases.paged(queries, KEYS, 6, 128, kv_heads=1) | every_option(6, left=16_500)
     else:
         case = cases.paged(queries, KEYS, 16, int(kind.split()[0]))
     return (in_fp8(case, case["k_cache"].shape[2:3]) if "fp8" in kind else case) | {"causal": True}
@@ -59,7 +59,7 @@ def test_chunks_on_a_long_prefix_in_any_batch(kind):
 
 
 def test_padding_beside_a_chain_is_zero_though_its_keys_are_not_finite():
-    case = cases.dense(40, 60, 6000) | {"seqused_q": ints([50] * 40), "causal": True}
+    case = cases.dense(40, 60, 17_000) | {"seqused_q": ints([50] * 40), "causal": True}
     case["k"][::2, 100] = torch.nan
     alone = {name: case[name][1:2] for name in ("q", "k", "v", "seqused_q")}
     (out, lse), expected = run(case), cases.check(case | alone)[0]
@@ -77,7 +77,7 @@ def test_long_latent_requests():
 @pytest.mark.parametrize(("kind", "queries"), [("256", 1), ("latent 32", 1), ("256", 9)])
 def test_a_bad_page_spoils_a_relayed_or_chained_segment(kind, queries, monkeypatch):
     monkeypatch.delenv("PLAIT_CHECK", raising=False)
-    case = some_requests(build(kind, [queries] * len(KEYS)), [7] * 71)
+    case = some_requests(build(kind, [queries] * len(KEYS)), [8] * 71)
     expected = run(case)[0].unflatten(0, (71, -1))
     case["page_table"][::2, 1] = -1
     out = run(case)[0].unflatten(0, (71, -1))

@@ -57,8 +57,8 @@ def test_each_tile_reads_its_keys_once(invariant):
     dice = random.Random(invariant)
     for _ in range(8):
         queries = dice.choices([5, 16, 40, 130], k=dice.choice([1, 2, 5]))
-        requests = [(count, count + round(40_000 ** dice.uniform(0.5, 1))) for count in queries]
-        left = dice.choice([None, None, 5000])
+        requests = [(count, count + round(40_000 ** dice.uniform(0.7, 1))) for count in queries]
+        left = dice.choice([None, None, 9000])
         with plait.batch_invariant(invariant):
             form, tiles = planned(requests, dice.choice([7, 16, 132]), left)
         offsets = [range(0, count * form.group, form.rows) for count in queries]
@@ -71,11 +71,11 @@ def test_each_tile_reads_its_keys_once(invariant):
             assert leaves[-1][1] >= keys - count + end
 
 
-@pytest.mark.parametrize("left", [None, 7000])
+@pytest.mark.parametrize("left", [None, 13_000])
 def test_a_request_has_the_same_leaves_whether_they_are_spread_or_chained(left):
     with plait.batch_invariant():
-        form, alone = planned([(20, 9000)], 16, left)
-        crowded = planned([(20, 9000), (300, 30_000)], 16, left)[1]
+        form, alone = planned([(20, 20_000)], 16, left)
+        crowded = planned([(20, 20_000), (300, 30_000)], 16, left)[1]
     for tile, jobs in alone.items():
         assert len(jobs) > len(crowded[tile]) == 1
         assert leaves_of(jobs, form) == leaves_of(crowded[tile], form)

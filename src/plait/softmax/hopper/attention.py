@@ -13,6 +13,7 @@ from plait.core.portable.launch import Launch, ceil_div, compile_companions, des
 from plait.core.portable.ragged import count_requests
 from plait.core.portable.views import loose_view, view
 from plait.softmax.calls import AttentionCall
+from plait.softmax.hopper.chains import LEAST_LINK
 from plait.softmax.hopper.choices import (
     WIDE_ROWS,
     Pass,
@@ -100,8 +101,8 @@ def _wide_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]
     form, device, requests = wide_form(call), call.q.device, count_requests(call.cu_seqlens_q, call.q)
     processors, tiles = describe(device).processors, all_tiles(call, form.rows)
     most_parts = min(call.num_splits or processors, MOST_PARTS.value, call.capacity // (LEAST_PART.value * form.keys))
-    most_leaves = min(most_parts, form.leaves)
-    if not (most_parts > 1 and may_spread(call, taken, processors)):
+    most_leaves = min(most_parts, form.leaves, (call.capacity // form.keys + 2) // LEAST_LINK.value)
+    if not ((most_leaves if form.segmented else most_parts) > 1 and may_spread(call, taken, processors)):
         most_parts, slots = 1, 0
     else:
         slots = min(tiles, processors // 2) * most_leaves if form.segmented else processors

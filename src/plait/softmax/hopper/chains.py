@@ -19,12 +19,7 @@ from plait.softmax.hopper.rings import by_lane, with_entry
 from plait.softmax.hopper.segments import LEAF_STEPS, RESUMES
 
 CHAIN_LEAVES = 16  # at most
-_LEAST_LINK = tl.constexpr(12)  # steps, and as many again if all rows are used. A fold then costs about a tenth
-
-
-@triton.jit
-def least_leaf(request: Request, F: tl.constexpr) -> tl.tensor:
-    return _LEAST_LINK + _LEAST_LINK * tl.minimum(request.used * F.group, F.rows) // F.rows
+LEAST_LINK = tl.constexpr(64)  # steps of a leaf. A fold takes as long as about eight
 
 
 @triton.jit
@@ -33,7 +28,7 @@ def count_leaves(
 ) -> tl.tensor:
     """No more than the request needs to fill the GPU alone."""
     tiles = tl.maximum((request.used * F.group + F.rows - 1) // F.rows, 1)
-    leaves = tl.minimum(blocks // kv_heads // tiles, request.steps // least_leaf(request, F))
+    leaves = tl.minimum(blocks // kv_heads // tiles, request.steps // LEAST_LINK)
     return tl.maximum(tl.minimum(leaves, most), 1)
 
 

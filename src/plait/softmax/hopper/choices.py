@@ -12,13 +12,13 @@ from plait.core.portable.ragged import count_requests, count_tiles
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.chains import CHAIN_LEAVES
 from plait.softmax.hopper.forms import Form, Registers
-from plait.softmax.hopper.segments import SHORT_ROWS
+from plait.softmax.hopper.segments import SHORT_ROWS, folded_rows
 from plait.softmax.options import FAR
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 LATENT_SIZES = (64, 512)
 WIDE_ROWS, _LEAST_ROWS = 128, 8
-_LEAVES, _FOLDED_CELLS = 4, 8192
+_LEAVES = 4
 _TILE_MEMORY = 224 << 10  # of 227 KB; the rest is for barriers, jobs and reductions
 _MOSTLY_SHORT = 64  # queries for each request, on average
 _LEAST_BOX = 16  # rows
@@ -115,8 +115,7 @@ def narrow_form(call: AttentionCall, rows: int) -> Form:
     if not (is_batch_invariant() or call.num_splits):
         return form
     form = form._replace(segmented=True, leaves=_LEAVES)
-    # To fold, the registers must hold a tile twice, and widening FP8 takes half of them.
-    if rows <= min(_FOLDED_CELLS // value_dim, SHORT_ROWS.value) // (1 + _is_fp8(call)):
+    if rows <= folded_rows(value_dim, form.fp8):
         return form
     parcels = max(4 * rows // (keys * call.v.element_size()), 1) * form.pieces
     return form._replace(folder=True, parcels=parcels)
@@ -126,7 +125,7 @@ def narrow_registers(form: Form) -> Registers:
     """They leave room for the merge, except beside a folder of the largest tiles."""
     cells = form.rows * form.value_dim
     if form.folder:
-        return Registers(168, 64, 184) if cells > _FOLDED_CELLS else Registers(136, 56, 112)
+        return Registers(168, 64, 184) if form.latent else Registers(136, 56, 112)
     light = max(cells, 2 * form.rows * form.keys) <= 2048 and not (form.fp8 or (form.segmented and form.keys > 64))
     return Registers(96, 96) if light else Registers(160, 64)  # a block starts sooner if no warp has to give any up
 

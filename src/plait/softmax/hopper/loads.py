@@ -196,9 +196,11 @@ def _fill_by_rows(
 
 
 @gluon.jit
-def prefetch_keys(x: Keys, request: Request, head: gl.tensor, first: gl.tensor, F: gl.constexpr) -> None:
+def prefetch_keys(
+    x: Keys, request: Request, head: gl.tensor, first: gl.tensor, DIM: gl.constexpr, F: gl.constexpr
+) -> None:
     """Each thread of four warps brings up to 256 bytes of a step's paged keys into L2, and their page into L1."""
-    RUNS: gl.constexpr = max(F.dim * (1 if F.fp8 else 2) // 256, 1)
+    RUNS: gl.constexpr = max(DIM * (1 if F.fp8 else 2) // 256, 1)
     ASM: gl.constexpr = """{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0;
         @p ld.volatile.global.L2::256B.b32 $0, [$1]; }"""
     threads = gl.arange(0, 128, by_lane(4))

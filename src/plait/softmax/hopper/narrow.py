@@ -45,6 +45,7 @@ def _prefetch_and_attend(
     stretch: Stretch,
     most_parts: gl.tensor,
     x: Keys,
+    values: Keys,
     relay: Relay,
     scoring: Scoring,
     results: Results,
@@ -52,7 +53,10 @@ def _prefetch_and_attend(
 ) -> None:
     if x.table is not None:
         request, head, key = guess_first_step(batch, stretch, most_parts, F)
-        prefetch_keys(x, request, head, key, F)
+        if F.latent and F.segmented:  # its dealing is slow, and most of its keys are values
+            for half in gl.static_range(1 if F.fp8 else 2):
+                prefetch_keys(values, request, head, key + half * 32, F.value_dim, F)
+        prefetch_keys(x, request, head, key, F.dim, F)
     await_opening(F)
     if F.folder:
         attend_for_folder(rings, notes, scoring, F)
@@ -149,7 +153,10 @@ def narrow_kernel(
         notes = ring_of_notes(F)
         gl.warp_specialize(
             [
-                (_prefetch_and_attend, (rings, notes, batch, stretch, most_parts, keys, relay, scoring, results, F)),
+                (
+                    _prefetch_and_attend,
+                    (rings, notes, batch, stretch, most_parts, keys, values, relay, scoring, results, F),
+                ),
                 (_fold, (rings, notes, relay, scoring, results, F)),
                 (_load_cache, (rings, keys, False, F)),
                 (_load_cache, (rings, values, True, F)),
@@ -162,7 +169,10 @@ def narrow_kernel(
     else:
         gl.warp_specialize(
             [
-                (_prefetch_and_attend, (rings, NOTHING, batch, stretch, most_parts, keys, relay, scoring, results, F)),
+                (
+                    _prefetch_and_attend,
+                    (rings, NOTHING, batch, stretch, most_parts, keys, values, relay, scoring, results, F),
+                ),
                 (_load_cache, (rings, keys, False, F)),
                 (_load_cache, (rings, values, True, F)),
                 (_prepare_and_load_queries, (rings, NOTHING, queries, relay, most_parts, part_jobs, part_count, F)),

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from plait.core.portable.launch import kernel
-from plait.softmax.hopper.chains import count_leaves, least_leaf
+from plait.softmax.hopper.chains import LEAST_LINK, count_leaves
 from plait.softmax.hopper.jobs import FIELDS, RECORD, Batch, Request, boundary, larger, make_job, read_request
 from plait.softmax.hopper.segments import LEAF_STEPS
 from plait.softmax.portable.spans import Lengths
@@ -109,10 +109,7 @@ def plan_kernel(
         first_step, size = 0, share
         if F.segmented:  # leaves share out what the tile sees, and the first slots are for chains
             whole = make_job(batch, own, tile, head, 0, own.steps, slot, 0, 1, F)
-            first_step, leaf = (
-                (whole.key - own.key) // F.keys,
-                tl.maximum(tl.cdiv(whole.steps, leaves), least_leaf(own, F)),
-            )
+            first_step, leaf = (whole.key - own.key) // F.keys, tl.maximum(tl.cdiv(whole.steps, leaves), LEAST_LINK)
             size = tl.where(parts > 1, leaf, whole.steps)
             tl.store(records + LEAF_STEPS, leaf, listed)
         first_step += part * size
