@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="reads the plan from the
 
 
 def planned(requests, processors, left=None):
-    """(form, the jobs of each tile, the slots that they may write)"""
+    """(form, the jobs of each tile), once their slots are checked."""
     call, scratches, allocate = call_of("256", requests, window=(left, None)), [], attention.allocate
     with (
         mock.patch.object(attention, "describe", lambda device: Gpu(processors, 227 << 10, 90, True)),

@@ -102,10 +102,10 @@ def _wide_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Start]
     processors, tiles = describe(device).processors, all_tiles(call, form.rows)
     most_parts = min(call.num_splits or processors, MOST_PARTS.value, call.capacity // (LEAST_PART.value * form.keys))
     most_leaves = min(most_parts, form.leaves, (call.capacity // form.keys + 2) // LEAST_LINK.value)
-    if not ((most_leaves if form.segmented else most_parts) > 1 and may_spread(call, taken, processors)):
-        most_parts, slots = 1, 0
-    else:
+    if (most_leaves if form.segmented else most_parts) > 1 and may_spread(call, taken, processors):
         slots = min(tiles, processors // 2) * most_leaves if form.segmented else processors
+    else:
+        most_parts, slots = 1, 0
     chains = processors if most_leaves > 1 else 0
     blocks = min(tiles + slots + chains, processors)
     scratch = allocate(call, form, chains + slots, 1 + tiles + slots, blocks)

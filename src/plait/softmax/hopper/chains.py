@@ -13,9 +13,9 @@ from triton.experimental.gluon import language as gl
 from plait.core.hopper.primitives import column_index, fresh, relabel
 from plait.core.portable.views import at
 from plait.softmax.hopper.forms import Results
-from plait.softmax.hopper.jobs import KEY, PART, RECORD, SLOT, STEPS, Job, Request, locate_rows
+from plait.softmax.hopper.jobs import KEY, PART, SLOT, STEPS, Job, Request, locate_rows
 from plait.softmax.hopper.leaves import add_leaf, scaled, weigh_leaf
-from plait.softmax.hopper.rings import by_lane, with_entry
+from plait.softmax.hopper.rings import entry_of, with_entry
 from plait.softmax.hopper.segments import LEAF_STEPS, RESUMES
 
 CHAIN_LEAVES = 16  # at most
@@ -33,16 +33,11 @@ def count_leaves(
 
 
 @gluon.jit
-def _entry(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, RECORD, by_lane()) == INDEX, record, 0), 0)
-
-
-@gluon.jit
 def split_off_leaf(record: gl.tensor, F: gl.constexpr) -> gl.tuple:
     """(the record of a job's first leaf, that of the rest, whether there is any)"""
-    steps, leaf = _entry(record, STEPS), _entry(record, LEAF_STEPS)
+    steps, leaf = entry_of(record, STEPS), entry_of(record, LEAF_STEPS)
     first = gl.where(steps > leaf, with_entry(with_entry(record, STEPS, leaf), SLOT, gl.program_id(0)), record)
-    rest = with_entry(with_entry(record, STEPS, steps - leaf), KEY, _entry(record, KEY) + leaf * F.keys)
+    rest = with_entry(with_entry(record, STEPS, steps - leaf), KEY, entry_of(record, KEY) + leaf * F.keys)
     return first, with_entry(with_entry(rest, PART, 1), RESUMES, 1), steps > leaf
 
 

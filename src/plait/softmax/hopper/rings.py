@@ -158,17 +158,21 @@ def by_lane(warps: int = 1) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def record_of(job: Job) -> gl.tensor:
-    fields = gl.arange(0, RECORD, by_lane())
-    record = gl.zeros_like(fields)
-    for field in gl.static_range(FIELDS):
-        record = gl.where(fields == field, job[field], record)
-    return record
+def entry_of(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, RECORD, record.type.layout) == INDEX, record, 0), 0)
 
 
 @gluon.jit
 def with_entry(record: gl.tensor, INDEX: gl.constexpr, value: gl.tensor) -> gl.tensor:
     return gl.where(gl.arange(0, RECORD, by_lane()) == INDEX, value, record)
+
+
+@gluon.jit
+def record_of(job: Job) -> gl.tensor:
+    record = gl.zeros([RECORD], gl.int32, by_lane())
+    for field in gl.static_range(FIELDS):
+        record = with_entry(record, field, job[field])
+    return record
 
 
 @gluon.jit
@@ -181,18 +185,17 @@ def post_job(jobs: Ring, count: gl.tensor, record: gl.tensor) -> None:
 @gluon.jit
 def read_entry(jobs: Ring, count: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])
-    record = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT)
-    return gl.sum(gl.where(gl.arange(0, RECORD, LAYOUT) == INDEX, record, 0), 0)
+    return entry_of(jobs.memory.index(slot_of(jobs, count)).load(LAYOUT), INDEX)
 
 
 @gluon.jit
 def read_job(jobs: Ring, count: gl.tensor) -> Job:
     """Loads only the fields that are used. To read a job again later takes fewer registers than to keep it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0])
-    record, fields = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT), gl.arange(0, RECORD, LAYOUT)
+    record = jobs.memory.index(slot_of(jobs, count)).load(LAYOUT)
     values: gl.tuple = ()
     for field in gl.static_range(FIELDS):
-        value = gl.sum(gl.where(fields == field, record, 0), 0)
+        value = entry_of(record, field)
         values += (uniform(value) if field < 4 else value,)
     return as_job(values)
 

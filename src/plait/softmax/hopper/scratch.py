@@ -37,11 +37,9 @@ def allocate(call: AttentionCall, form: Form, slots: int, records: int, blocks: 
 def segment_slots(call: AttentionCall, form: Form, most_parts: int, blocks: int) -> int:
     """The most partial results that a batch can have. Leaves get slots only if a segment is over a block's share."""
     steps = ceil_div(call.capacity, form.keys) + (call.first_key is not None)
-    tiles, most_segments = (
-        (all_tiles if form.latent else short_tiles)(call, form.rows),
-        ceil_div(most_parts, form.leaves),
-    )
+    short, most_segments = short_tiles(call, form.rows), ceil_div(most_parts, form.leaves)
+    tiles = all_tiles(call, form.rows) if form.latent else short
     segments = min(most_segments, ceil_div(steps, SEGMENT_STEPS.value))
     leaves = min(segments * form.leaves, most_parts, ceil_div(steps, LEAST_LEAF.value))
-    all_segments = min(tiles * segments, short_tiles(call, form.rows) * most_segments)
+    all_segments = min(tiles * segments, short * most_segments)
     return min(tiles * leaves, all_segments + blocks * form.leaves) if leaves > 1 else 0
