@@ -16,6 +16,6 @@ SPILLS = {
     "fused tree on a ring": ([0, 0], [0, 0]),
     "dense attention": ([0, 0, 0], [0, 0, 0]),
     "chained prefill, fp8, every option": ([0, 32, 0, 0], [0, 52, 0, 0]),
-    "fp8 decode in segments": ([0, 0, 0, 20, 0, 0], [0, 0, 0, 100, 0, 0]),
+    "fp8 decode in segments": ([0, 0, 0, 16, 0, 0], [0, 0, 0, 28, 0, 0]),
     "latent decode": ([0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0]),
 }

@@ -141,6 +141,13 @@ def test_a_request_is_summed_in_one_order_whoever_folds(shape):
     assert any(job.by_leaf for job in jobs)
 
 
+@pytest.mark.parametrize("keys", [256, 512])
+def test_short_requests_that_fill_the_blocks_have_no_partial_results(keys):
+    with plait.batch_invariant():
+        (dealt,) = check_batch("latent 32", [(1, keys)] * 16, 16)
+    assert not dealt.listed
+
+
 @pytest.mark.parametrize("shape", ["256", "latent 12", "latent 32"])
 def test_bad_lengths_leave_no_block_waiting(shape):
     dice = random.Random(shape)

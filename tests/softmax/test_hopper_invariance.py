@@ -37,15 +37,18 @@ def build(kind, queries):
         case = cases.latent(queries, KEYS, int(kind.split()[1]))
     elif kind == "every option":
         case = cases.paged(queries, KEYS, 6, 128, kv_heads=1) | every_option(6, left=16_500)
+    elif kind.startswith("group"):
+        case = cases.paged(queries, KEYS, int(kind.split()[1]), 256, kv_heads=1)
     else:
         case = cases.paged(queries, KEYS, 16, int(kind.split()[0]))
     return (in_fp8(case, case["k_cache"].shape[2:3]) if "fp8" in kind else case) | {"causal": True}
 
 
 KINDS = ["256", "256 fp8", "64", "every option"]
+LATENT_KINDS = ["latent 8", "latent 12", "latent 12 fp8", "latent 32", "latent 32 fp8"]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "latent 12", "latent 12 fp8", "latent 32", "latent 32 fp8"])
+@pytest.mark.parametrize("kind", [*KINDS, "group 16", "group 16 fp8", *LATENT_KINDS])
 def test_decodes_and_drafts_in_any_batch(kind):
     """Batches of decodes alone get smaller tiles than those with drafts."""
     check_any_batch(build(kind, [1] * len(KEYS)), batches(len(KEYS)))

@@ -57,7 +57,7 @@ def reinterpret(
 
 @gluon.jit
 def zero_product(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS, gl.num_warps()))
 
 
 @gluon.jit

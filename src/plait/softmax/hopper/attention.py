@@ -20,6 +20,7 @@ from plait.softmax.hopper.choices import (
     all_tiles,
     choose_passes,
     may_spread,
+    mixer_warps,
     narrow_form,
     narrow_registers,
     narrow_rows,
@@ -145,11 +146,15 @@ def _narrow_launches(call: AttentionCall, taken: Pass, leads: int) -> list[_Star
     scratch = allocate(call, form, slots, 1, blocks)
     shared = _batch(call) | {"least": taken.least, "most": taken.most, "most_parts": most_parts, "leads": leads}
     shared |= {"results": scratch.results, "part_jobs": scratch.part_jobs, "relay": scratch.relay}
-    shared |= {"part_count": scratch.records[0, PART_COUNT.value :], "qv": view(call.qv), "num_warps": 4}
+    shared |= {
+        "part_count": scratch.records[0, PART_COUNT.value :],
+        "qv": view(call.qv),
+        "num_warps": mixer_warps(form),
+    }
 
     def launches(form: Form) -> tuple[Launch, Launch]:
         registers = narrow_registers(form)
-        options = {"maxnreg": registers.start, "LOADER": registers.loader, "FOLDER": registers.folder}
+        options = {"maxnreg": registers.start, "LOADER": registers.loader, "SCORER": registers.scorer}
         return Launch(narrow_kernel, blocks, (), _inputs(call, form) | shared | options), _merge(call, form, scratch)
 
     def attend() -> None:

@@ -12,7 +12,7 @@ from plait.core.portable.ragged import count_requests, count_tiles
 from plait.softmax.calls import AttentionCall
 from plait.softmax.hopper.chains import CHAIN_LEAVES
 from plait.softmax.hopper.forms import Form, Registers
-from plait.softmax.hopper.segments import SHORT_ROWS, folded_rows
+from plait.softmax.hopper.segments import SHORT_ROWS
 from plait.softmax.options import FAR
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
@@ -112,22 +112,29 @@ def narrow_form(call: AttentionCall, rows: int) -> Form:
     else:
         steps = 2 if keys * key_bytes > 40 << 10 else 4
         form = _form(call, rows, keys, (1 if call.qv is not None else 2, steps, steps))
-    if not (is_batch_invariant() or call.num_splits):
-        return form
-    form = form._replace(segmented=True, leaves=_LEAVES)
-    if rows <= folded_rows(value_dim, form.fp8):
-        return form
-    parcels = max(4 * rows // (keys * call.v.element_size()), 1) * form.pieces
-    return form._replace(folder=True, parcels=parcels)
+    return form._replace(segmented=True, leaves=_LEAVES) if is_batch_invariant() or call.num_splits else form
 
 
 def narrow_registers(form: Form) -> Registers:
-    """They leave room for the merge, except beside a folder of the largest tiles."""
-    cells = form.rows * form.value_dim
-    if form.folder:
-        return Registers(168, 64, 184) if form.latent else Registers(136, 56, 112)
-    light = max(cells, 2 * form.rows * form.keys) <= 2048 and not (form.fp8 or (form.segmented and form.keys > 64))
-    return Registers(96, 96) if light else Registers(160, 64)  # a block starts sooner if no warp has to give any up
+    """They leave room for the merge if they can. A block starts sooner if no warp has to give any up."""
+    tiles = form.rows * form.value_dim * (1 + form.segmented) // (32 * mixer_warps(form))  # of each thread
+    if form.latent:
+        if tiles > 64:
+            return Registers(128, 56, 104)
+        if form.fp8 and tiles > 32:
+            return Registers(128, 64, 144)
+        return Registers(104, 56, 120) if form.fp8 or form.segmented or tiles > 32 else Registers(80, 56, 104)
+    if form.fp8 and (tiles > 32 or form.rows > 16):
+        return Registers(152, 56, 176) if tiles > 64 else Registers(136, 56, 184)
+    if tiles > 64:
+        return Registers(136, 64, 136)
+    light = tiles <= 32 and form.rows * form.keys <= 1024 and not form.fp8
+    return Registers(96, 96, 96) if light else Registers(136, 136, 136)
+
+
+def mixer_warps(form: Form) -> int:
+    """Four could not hold a latent tile twice."""
+    return 8 if form.latent else 4
 
 
 def narrow_rows(call: AttentionCall) -> tuple[int, int]:

@@ -10,11 +10,11 @@ NOTHING = gl.constexpr(None)  # a bare None cannot be passed to a partition
 
 
 class Registers(NamedTuple):
-    """For each thread of the narrow kernel. The group that multiplies gets what the others give up."""
+    """For each thread of the narrow kernel. The mixer gets what the others give up."""
 
     start: int
     loader: int
-    folder: int = 0
+    scorer: int
 
 
 class Form(NamedTuple):
@@ -35,8 +35,6 @@ class Form(NamedTuple):
     pieces: int = 1  # entries that a step's values take, side by side
     segmented: bool = False  # whether requests are split only where `segments` or `chains` allows
     leaves: int = 1  # of a segment
-    folder: bool = False  # whether a second group folds them, as the first has too few registers
-    parcels: int = 1  # in which it is handed a leaf
 
 
 class Queries(NamedTuple):

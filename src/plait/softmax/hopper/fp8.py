@@ -69,29 +69,42 @@ def as_pairs(ring: Ring) -> Ring:
 
 
 @gluon.jit
+def _scaled_strip(
+    ring: Ring,
+    slot: gl.tensor,
+    strip: gl.tensor,
+    k_scale: gl.tensor,
+    v_scale: gl.tensor,
+    LAYOUT: gl.constexpr,
+    F: gl.constexpr,
+) -> gl.tensor:
+    return strip_of(ring, slot, strip).load(LAYOUT).to(gl.float32) * gl.where(strip < F.dim // 64, k_scale, v_scale)
+
+
+@gluon.jit
 def halve_queries(
-    ring: Ring, slot: gl.tensor, scoring: Scoring, job: Job, EVEN_FIRST: gl.constexpr, F: gl.constexpr
+    ring: Ring, slot: gl.tensor, scoring: Scoring, job: Job, NARROW: gl.constexpr, F: gl.constexpr
 ) -> gl.tensor:
     """Rewrites a tile in place, and returns what each row's scores must be multiplied by.
 
-    EVEN_FIRST puts each strip's even columns before its odd ones, as `unpair` leaves the keys.
+    The NARROW kernel gets each strip's even columns before its odd ones, as `unpair` leaves the keys. It also gets
+    loops, since its code must be short. They would make the wide one spill.
     """
     ROWS: gl.constexpr = ring.memory.shape[1]
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
     RUN: gl.constexpr = min(ROWS // 2, 16)  # so that no two threads hold the same
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, RUN], [RUN // 2, 64 // RUN], [4, 1], [1, 0])
-    scales = (cache_scale(scoring.k_scale, job), cache_scale(scoring.v_scale, job))
-    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
-    for strip in gl.static_range(STRIPS):
-        x = strip_of(ring, slot, strip).load(LAYOUT).to(gl.float32) * scales[0 if strip < F.dim // 64 else 1]
-        largest = gl.maximum(largest, gl.max(gl.abs(x), 1))
+    k_scale, v_scale = cache_scale(scoring.k_scale, job), cache_scale(scoring.v_scale, job)
+    sizes = gl.zeros([ROWS, 64], gl.float32, LAYOUT)
+    for strip in (range if NARROW else gl.static_range)(STRIPS):
+        sizes = gl.maximum(sizes, gl.abs(_scaled_strip(ring, slot, strip, k_scale, v_scale, LAYOUT, F)))
+    largest = gl.max(sizes, 1)
     exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)  # the largest becomes 2^14 to 2^15
     shrink = ((254 - exponent) << 23).to(gl.float32, bitcast=True)[:, None]
     halves = as_halves(ring)
-    for strip in gl.static_range(STRIPS):
-        x = strip_of(ring, slot, strip).load(LAYOUT).to(gl.float32) * scales[0 if strip < F.dim // 64 else 1]
-        x = (x * shrink).to(gl.float16)
-        if EVEN_FIRST:
+    for strip in (range if NARROW else gl.static_range)(STRIPS):
+        x = (_scaled_strip(ring, slot, strip, k_scale, v_scale, LAYOUT, F) * shrink).to(gl.float16)
+        if NARROW:
             x = x.reshape([ROWS, 32, 2]).permute([0, 2, 1]).reshape([ROWS, 64])
         strip_of(halves, slot, strip).store(x)
     fence_async_shared()

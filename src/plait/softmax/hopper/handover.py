@@ -1,86 +1,80 @@
-"""Passes a leaf from the narrow kernel's group that multiplies to its folder, where one group cannot hold a tile twice.
+"""What the narrow kernel's scorer hands to its mixer: each step's weights, and each leaf's tops and totals."""
 
-Shared memory has no room to spare, so the leaf goes where the values of its last step were, and the folder frees them.
-It goes in parcels: as many strips as one entry of that ring holds. Each comes with an entry of a ring of notes.
-"""
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from plait.core.hopper.primitives import fresh, hold_order, reinterpret, sync_warps, unswizzled
-from plait.softmax.hopper.rings import Ring, acquire, make_ring, release, reserve, slot_of
-from plait.softmax.hopper.strips import STRIP_SIZE
+from plait.core.hopper.primitives import accumulator, relabel, swizzled, sync_warps, uniform, unswizzled
+from plait.softmax.hopper.rings import Ring, acquire, by_lane, make_ring, open_ring, read_entry, release, reserve
+from plait.softmax.hopper.segments import LEAF_STEPS
 
-# The folder's strips. A thread has only a row or two, so their scalars take few registers.
-FOLDER = gl.constexpr(gl.BlockedLayout([4, 1], [8, 4], [1, 4], [0, 1]))
-_SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))  # so that neither group's lanes share a bank
+_SLOTS = gl.constexpr(2)
 
 
-@gluon.jit
-def ring_of_notes(F: gl.constexpr) -> Ring:
-    """That of a leaf's first parcel has its tops and totals."""
-    return make_ring(gl.allocate_shared_memory(gl.float32, [2 * F.pieces, F.rows], unswizzled(1)), F.pieces)
-
-
-@gluon.jit
-def _place(values: Ring, done: gl.tensor, STRIP: gl.constexpr, F: gl.constexpr) -> gl.shared_memory_descriptor:
-    ROOM: gl.constexpr = F.value_dim // F.pieces * F.keys * (2 - F.fp8) // (4 * STRIP_SIZE * F.rows)
-    SHAPE: gl.constexpr = [F.value_slots * ROOM, F.rows, STRIP_SIZE]
-    places = reinterpret(values.memory, gl.float32, SHAPE, _SWIZZLED)
-    PARCEL: gl.constexpr = F.value_dim // STRIP_SIZE // F.parcels
-    slot = slot_of(values, done * F.pieces + STRIP // PARCEL % F.pieces)
-    return places.index(fresh(slot) * ROOM + STRIP % PARCEL).permute((1, 0))
+class Handover(NamedTuple):
+    weights: Ring
+    kept: gl.shared_memory_descriptor  # of the earlier steps, for each entry of `weights`
+    totals: Ring  # each warp's own
+    tops: gl.shared_memory_descriptor  # for each entry of `totals`
 
 
 @gluon.jit
-def hand_over(
-    top: gl.tensor,
-    total: gl.tensor,
-    mixes: gl.tuple,
-    values: Ring,
-    done: gl.tensor,
-    notes: Ring,
-    leaves: gl.tensor,
-    F: gl.constexpr,
-) -> None:
-    """The leaf's last step has so many `done` before it, and the leaf so many `leaves`."""
-    PARCELS: gl.constexpr = F.parcels
-    PARCEL: gl.constexpr = len(mixes) // PARCELS
-    for parcel in gl.static_range(PARCELS):
-        slot = reserve(notes, leaves * F.parcels + parcel)
-        if parcel == 0:
-            notes.memory.index(2 * slot).store(top)
-            notes.memory.index(2 * slot + 1).store(total)
-        for strip in gl.static_range(parcel * PARCEL, (parcel + 1) * PARCEL):
-            _place(values, done, strip, F).store(mixes[strip])
-        sync_warps()
-        mbarrier.arrive(notes.ready.index(slot))
+def make_handover(DTYPE: gl.constexpr, F: gl.constexpr) -> Handover:
+    return Handover(
+        make_ring(gl.allocate_shared_memory(DTYPE, [_SLOTS, F.rows, F.keys], swizzled(F.keys)), _SLOTS),
+        gl.allocate_shared_memory(gl.float32, [_SLOTS, F.rows], unswizzled(1)),
+        make_ring(gl.allocate_shared_memory(gl.float32, [_SLOTS, F.rows, 4], unswizzled(2)), _SLOTS),
+        gl.allocate_shared_memory(gl.float32, [_SLOTS, F.rows], unswizzled(1)),
+    )
 
 
 @gluon.jit
-def await_leaf(notes: Ring, leaves: gl.tensor, F: gl.constexpr) -> gl.tuple:
-    """(tops, totals)"""
-    BY_ROW: gl.constexpr = gl.SliceLayout(0, FOLDER)
-    slot = acquire(notes, leaves * F.parcels)
-    return notes.memory.index(2 * slot).load(BY_ROW), notes.memory.index(2 * slot + 1).load(BY_ROW)
+def open_handover(handover: Handover) -> None:
+    open_ring(handover.weights, 1)
+    open_ring(handover.totals, 1)
 
 
 @gluon.jit
-def take_strip(
-    values: Ring, done: gl.tensor, notes: Ring, leaves: gl.tensor, STRIP: gl.constexpr, F: gl.constexpr
-) -> gl.tensor:
-    """After `await_leaf`, each strip in turn."""
-    PARCEL: gl.constexpr = F.value_dim // STRIP_SIZE // F.parcels
-    count = leaves * F.parcels + STRIP // PARCEL
-    if STRIP > 0 and STRIP % PARCEL == 0:
-        acquire(notes, count)
-    if STRIP % 2 == 0:
-        hold_order(count)  # or all strips would be loaded first
-    strip = _place(values, done, STRIP, F).load(FOLDER)
-    if (STRIP + 1) % PARCEL == 0:
-        sync_warps()
-        release(notes, count)
-        if STRIP // PARCEL + F.pieces >= F.parcels:
-            release(values, done * F.pieces + STRIP // PARCEL % F.pieces)
-    return strip
+def end_of_leaf(jobs: Ring, count: gl.tensor, step: gl.tensor, steps: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Without segments a job is one leaf."""
+    return uniform(gl.minimum(step + read_entry(jobs, count, LEAF_STEPS), steps)) if F.segmented else steps
+
+
+@gluon.jit
+def post_weights(handover: Handover, done: gl.tensor, weights: gl.tensor, kept: gl.tensor) -> None:
+    slot = reserve(handover.weights, done)
+    handover.weights.memory.index(slot).permute((1, 0)).store(weights.to(handover.weights.memory.dtype))
+    handover.kept.index(slot).store(kept)
+    fence_async_shared()
+    sync_warps()
+    mbarrier.arrive(handover.weights.ready.index(slot))
+
+
+@gluon.jit
+def await_weights(handover: Handover, done: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """(weights, kept). The caller releases them."""
+    slot = acquire(handover.weights, done)
+    kept = handover.kept.index(slot).load(gl.SliceLayout(0, accumulator(F.rows, gl.num_warps())))
+    return handover.weights.memory.index(slot).permute((1, 0)), kept
+
+
+@gluon.jit
+def post_totals(handover: Handover, leaves: gl.tensor, top: gl.tensor, totals: gl.tensor) -> None:
+    slot = reserve(handover.totals, leaves)
+    handover.totals.memory.index(slot).permute((1, 0)).store(totals)
+    handover.tops.index(slot).store(top)
+    sync_warps()
+    mbarrier.arrive(handover.totals.ready.index(slot))
+
+
+@gluon.jit
+def take_totals(handover: Handover, leaves: gl.tensor) -> gl.tuple:
+    """(top, total), with a row to each lane."""
+    slot = acquire(handover.totals, leaves)
+    top = handover.tops.index(slot).load(by_lane(gl.num_warps()))
+    totals = handover.totals.memory.index(slot).load(gl.BlockedLayout([1, 4], [32, 1], [gl.num_warps(), 1], [1, 0]))
+    sync_warps()
+    release(handover.totals, leaves)
+    return top, relabel(gl.sum(totals, 1), by_lane(gl.num_warps()))

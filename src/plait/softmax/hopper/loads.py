@@ -185,25 +185,25 @@ def _fill_by_rows(
     pages: gl.tuple,
     PIECES: gl.constexpr,
     F: gl.constexpr,
+    HALF: gl.constexpr = 0,
 ) -> None:
     DIM: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0] * ring.memory.shape[2]
+    GROUPS: gl.constexpr = F.keys // _LANES // (1 + F.latent)
     for piece in range(PIECES):
         slot = reserve(ring, count * PIECES + piece)
-        for group in range(F.keys // _LANES):
+        for group in range(HALF * GROUPS, (HALF + 1) * GROUPS):
             starts, wanted = _locate_keys(x, job, first, pages, group, F)
             _copy_rows(ring, slot, group, starts + piece * DIM, wanted, 0, DIM)
         _finish_copies(ring, slot)
 
 
 @gluon.jit
-def prefetch_keys(
-    x: Keys, request: Request, head: gl.tensor, first: gl.tensor, DIM: gl.constexpr, F: gl.constexpr
-) -> None:
-    """Each thread of four warps brings up to 256 bytes of a step's paged keys into L2, and their page into L1."""
-    RUNS: gl.constexpr = max(DIM * (1 if F.fp8 else 2) // 256, 1)
+def prefetch_keys(x: Keys, request: Request, head: gl.tensor, first: gl.tensor, F: gl.constexpr) -> None:
+    """Each of 128 threads brings up to 256 bytes of a step's paged keys into L2, and their page into L1."""
+    RUNS: gl.constexpr = max(F.dim * (1 if F.fp8 else 2) // 256, 1)
     ASM: gl.constexpr = """{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0;
         @p ld.volatile.global.L2::256B.b32 $0, [$1]; }"""
-    threads = gl.arange(0, 128, by_lane(4))
+    threads = gl.arange(0, 128, by_lane(gl.num_warps()))
     keys = first + threads // RUNS
     column, place = _page_and_place(keys, F)
     seen = (keys >= request.seen_first) & (keys < request.seen_end)
@@ -216,7 +216,8 @@ def prefetch_keys(
 @gluon.jit
 def load_keys(
     rings: Rings,
-    x: Keys,
+    keys: Keys,
+    values: Keys,
     landing: Ring,
     hungry: gl.shared_memory_descriptor | None,
     VALUES: gl.constexpr,
@@ -224,9 +225,10 @@ def load_keys(
 ) -> None:
     """Steps go to `landing`. If the ring has a wider dtype they land in halves, and each is widened as the next comes.
 
-    F has the keys of an entry of `landing`. `hungry` hears when a job nears its end.
+    There are two such warps, of which one has the VALUES. A latent head's bytes are mostly values, so then each takes
+    half of the rows of both. F has the keys of an entry of `landing`. `hungry` hears when a job nears its end.
     """
-    ring = rings.v if VALUES else rings.k
+    x, ring = values if VALUES else keys, rings.v if VALUES else rings.k
     SPLIT: gl.constexpr = ring.memory.shape[1] // landing.memory.shape[1]
     PIECES: gl.constexpr = F.pieces if VALUES else 1
     count, done = 0, 0
@@ -244,7 +246,10 @@ def load_keys(
                 entries = _look_up(x, job, first + F.keys, F)
             if VALUES:
                 rings.spoiled.index(slot_of(rings.jobs, count)).store(gl.full([1], spoiled, gl.int32, by_lane()))
-            if x.boxes is None:
+            if F.latent:
+                _fill_by_rows(rings.k, done, keys, job, first, pages, 1, F, VALUES)
+                _fill_by_rows(rings.v, done, values, job, first, pages, F.pieces, F, VALUES)
+            elif x.boxes is None:
                 _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
             elif (first >= job.seen_first) & (first + F.keys <= job.seen_end):
                 _fill_by_boxes(landing, done, x, job, first, pages, F)

@@ -23,13 +23,16 @@ _AT_ONCE = gl.constexpr(1024)  # numbers that a warp reads, at most
 
 @gluon.constexpr_function
 def _piece_layout(parts: int, leaves: int, value_dim: int) -> gl.BlockedLayout:
-    """Of [pieces, parts, columns]. Four warps take a piece each, or share one so that it is whole lines of memory.
-
-    It sets the order of the sum, so it must not depend on whether the parts come as leaves.
-    """
+    """Of [pieces, parts, columns]. Four warps take a piece each, or share one so that it is whole lines of memory."""
     sharing = 4 if parts * leaves > 32 else 1
     lanes = min(max(_AT_ONCE.value // (parts * leaves), 32, 128 * sharing // parts), value_dim, 128) // 4
     return gl.BlockedLayout([1, 1, 4], [1, 32 // lanes, lanes], [4 // sharing, sharing, 1], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def _by_column(columns: int) -> gl.BlockedLayout:
+    """A thread has all parts of its columns, so segments are summed in one order, however they were loaded."""
+    return gl.BlockedLayout([1, 1, min(max(columns // 32, 1), 4)], [1, 1, 32], [4, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -56,6 +59,16 @@ def _product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _locate_pieces(
+    first: gl.tensor, PIECES: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr, F: gl.constexpr
+) -> gl.tuple:
+    """(their numbers, rows, columns)"""
+    RUNS: gl.constexpr = F.value_dim // COLUMNS
+    pieces = first + axis_index(PIECES, 0, LAYOUT)
+    return pieces, pieces // RUNS, pieces % RUNS * COLUMNS + axis_index(COLUMNS, 2, LAYOUT)
+
+
+@gluon.jit
 def _merge_share(
     job: Job,
     results: Results,
@@ -66,23 +79,26 @@ def _merge_share(
     F: gl.constexpr,
 ) -> None:
     """For a tile of at most PARTS parts, each of which takes LEAVES slots."""
-    LAYOUT: gl.constexpr = _piece_layout(PARTS, F.leaves, F.value_dim)
+    SPREAD: gl.constexpr = _piece_layout(PARTS, LEAVES, F.value_dim)
+    COLUMNS: gl.constexpr = min(max(_AT_ONCE // (PARTS * LEAVES), 4 * SPREAD.threads_per_warp[2]), F.value_dim)
+    SUMMED: gl.constexpr = _by_column(COLUMNS) if F.leaves > 1 and PARTS > 1 else SPREAD
+    LAYOUT: gl.constexpr = SUMMED if LEAVES == 1 else SPREAD
     PIECES: gl.constexpr = LAYOUT.warps_per_cta[0]
-    COLUMNS: gl.constexpr = min(max(_AT_ONCE // (PARTS * LEAVES), 4 * LAYOUT.threads_per_warp[2]), F.value_dim)
     RUNS: gl.constexpr = F.value_dim // COLUMNS
     parts = axis_index(PARTS, 1, LAYOUT) * LEAVES
     count = gl.minimum(job.length * F.group - job.offset, F.rows) * RUNS
     for first in range((helper * job.parts + job.part) * PIECES, count, helpers * job.parts * PIECES):
-        pieces = first + axis_index(PIECES, 0, LAYOUT)
-        rows, columns = pieces // RUNS, pieces % RUNS * COLUMNS + axis_index(COLUMNS, 2, LAYOUT)
+        pieces, rows, columns = _locate_pieces(first, PIECES, COLUMNS, LAYOUT, F)
         left, index = gl.where(pieces < count, job.parts - parts, 0), (job.slot - job.part, rows)
-        token, head = locate_rows(job, rows, F)
-        cells = at(results.out, (job.row, job.start + token, head)) + columns
         log_cells = at(results.part_logs, index) + parts
         part_cells = at(results.parts, index) + columns + parts * (F.rows * F.value_dim)
+        pieces, rows, columns = _locate_pieces(first, PIECES, COLUMNS, SUMMED, F)
+        token, head = locate_rows(job, rows, F)
+        cells = at(results.out, (job.row, job.start + token, head)) + columns
         hold_order(first)
         gdc_wait()
         logs, partials = _load_parts(log_cells, part_cells, left, LEAVES, F)
+        logs, partials = gl.convert_layout(logs, SUMMED), gl.convert_layout(partials, SUMMED)
         if PIECES == 1 and F.leaves == 1:  # each warp reads all logs, which spares two exchanges between them
             every = gl.arange(0, PARTS, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
             row_logs = at(results.part_logs, (index[0], first // RUNS))

@@ -1,9 +1,11 @@
 """The narrow kernel, for decode and verify: a job has 8, 16 or 32 rows, and is bound by the bytes of the cache.
 
 Products are transposed. Keys, and then the values' columns, take the 64 rows of a wgmma, so few queries waste little,
-a latent head of 512 fits in one group's registers, and FP8 is widened in registers on its way in. One warp deals the
-block's jobs, three load, one group of four multiplies, and in some forms a second one folds. A small batch is over in a
-few microseconds, so whatever can be is done while the first job is dealt.
+a latent head of 512 fits in registers, and FP8 is widened in registers on its way in. One warp deals the block's jobs
+and three load. The scorer makes a step's weights while the mixer adds up the values of the step before.
+
+A small batch is over in a few microseconds, so whatever can be is done while the first job is dealt. Code past the
+first 64 KB is slow to arrive. The first partition's lies last, so that is the mixer, which starts last and skips most.
 """
 
 from triton.experimental import gluon
@@ -12,93 +14,68 @@ from triton.language.extra.cuda import gdc_wait
 
 from plait.core.hopper.primitives import kernel
 from plait.core.portable.views import View
-from plait.softmax.hopper.attend import attend, attend_for_folder
 from plait.softmax.hopper.deal import clear_parts, deal_jobs
-from plait.softmax.hopper.fold import fold_jobs
-from plait.softmax.hopper.forms import NOTHING, Keys, Queries, Results, Scoring
-from plait.softmax.hopper.handover import ring_of_notes
+from plait.softmax.hopper.forms import Keys, Queries, Results, Scoring
+from plait.softmax.hopper.handover import Handover, make_handover, open_handover
 from plait.softmax.hopper.jobs import Batch
 from plait.softmax.hopper.loads import fill_queries, load_keys, prefetch_keys
-from plait.softmax.hopper.relay import Relay, await_baton
-from plait.softmax.hopper.rings import (
-    Ring,
-    Rings,
-    await_job,
-    await_opening,
-    make_rings,
-    open_ring,
-    open_rings,
-    read_entry,
-    release,
-    tile_ring,
-)
-from plait.softmax.hopper.segments import RESUMES
+from plait.softmax.hopper.mix import mix_jobs
+from plait.softmax.hopper.relay import Relay
+from plait.softmax.hopper.rings import Rings, await_job, await_opening, make_rings, open_rings, release, tile_ring
+from plait.softmax.hopper.score import score_jobs
 from plait.softmax.hopper.shares import Stretch, find_stretch, guess_first_step
 from plait.softmax.portable.spans import Lengths
 
 
 @gluon.jit
-def _prefetch_and_attend(
+def _prefetch_and_mix(
     rings: Rings,
-    notes: Ring | None,
+    handover: Handover,
     batch: Batch,
     stretch: Stretch,
     most_parts: gl.tensor,
-    x: Keys,
-    values: Keys,
+    keys: Keys,
     relay: Relay,
     scoring: Scoring,
     results: Results,
     F: gl.constexpr,
 ) -> None:
-    if x.table is not None:
+    if keys.table is not None:
         request, head, key = guess_first_step(batch, stretch, most_parts, F)
-        if F.latent and F.segmented:  # its dealing is slow, and most of its keys are values
-            for half in gl.static_range(1 if F.fp8 else 2):
-                prefetch_keys(values, request, head, key + half * 32, F.value_dim, F)
-        prefetch_keys(x, request, head, key, F.dim, F)
+        prefetch_keys(keys, request, head, key, F)
     await_opening(F)
-    if F.folder:
-        attend_for_folder(rings, notes, scoring, F)
-    elif F.segmented:
-        fold_jobs(rings, notes, relay, scoring, results, F)
-    else:
-        attend(rings, scoring, results, F)
+    mix_jobs(rings, handover, relay, scoring, results, F)
 
 
 @gluon.jit
-def _fold(rings: Rings, notes: Ring, relay: Relay, scoring: Scoring, results: Results, F: gl.constexpr) -> None:
+def _score(rings: Rings, handover: Handover, scoring: Scoring, F: gl.constexpr) -> None:
     await_opening(F)
-    fold_jobs(rings, notes, relay, scoring, results, F)
+    score_jobs(rings, handover, scoring, F)
 
 
 @gluon.jit
-def _load_cache(rings: Rings, x: Keys, VALUES: gl.constexpr, F: gl.constexpr) -> None:
+def _load_cache(rings: Rings, keys: Keys, values: Keys, VALUES: gl.constexpr, F: gl.constexpr) -> None:
     await_opening(F)
-    load_keys(rings, x, rings.v if VALUES else rings.k, None, VALUES, F)
+    load_keys(rings, keys, values, rings.v if VALUES else rings.k, None, VALUES, F)
 
 
 @gluon.jit
 def _prepare_and_load_queries(
     rings: Rings,
-    notes: Ring | None,
+    handover: Handover,
     q: Queries,
-    relay: Relay,
     most_parts: gl.tensor,
     part_jobs: gl.tensor,
     part_count: gl.tensor,
     F: gl.constexpr,
 ) -> None:
-    open_rings(rings, 1, F.folder)
-    if F.folder:
-        open_ring(notes, 1)
+    open_rings(rings, 1, 1 + F.latent)
+    open_handover(handover)
     if not F.segmented:
         clear_parts(most_parts, part_jobs, part_count)
     await_opening(F, True)
     count = 0
     while await_job(rings.jobs, count) > 0:
-        if F.segmented and not F.folder and read_entry(rings.jobs, count, RESUMES) != 0:
-            await_baton(relay)
         fill_queries(rings, count, q, F)
         release(rings.jobs, count)
         count += 1
@@ -134,7 +111,7 @@ def narrow_kernel(
     leads: int,
     F: gl.constexpr,
     LOADER: gl.constexpr,  # registers
-    FOLDER: gl.constexpr,
+    SCORER: gl.constexpr,
 ) -> None:
     CACHE: gl.constexpr = k.base.dtype.element_ty
     rings = make_rings(
@@ -142,6 +119,7 @@ def narrow_kernel(
         tile_ring(CACHE, F.key_slots, F.keys, F.dim),
         tile_ring(CACHE, F.value_slots, F.keys, F.value_dim // F.pieces),
     )
+    handover = make_handover(gl.float16 if F.fp8 else CACHE, F)
     batch = Batch(lengths, requests, tokens, kv_heads, capacity, left, right, least, most)
     scoring = Scoring(scale, softcap, left, right, sinks, k_scale, v_scale)
     if leads:
@@ -149,35 +127,15 @@ def narrow_kernel(
 
     stretch = find_stretch(batch, most_parts, F)
     keys, values, queries = Keys(k, None, table, page_count), Keys(v, None, table, page_count), Queries(q, None, qv)
-    if F.folder:  # Gluon takes only a literal list of partitions
-        notes = ring_of_notes(F)
-        gl.warp_specialize(
-            [
-                (
-                    _prefetch_and_attend,
-                    (rings, notes, batch, stretch, most_parts, keys, values, relay, scoring, results, F),
-                ),
-                (_fold, (rings, notes, relay, scoring, results, F)),
-                (_load_cache, (rings, keys, False, F)),
-                (_load_cache, (rings, values, True, F)),
-                (_prepare_and_load_queries, (rings, notes, queries, relay, most_parts, part_jobs, part_count, F)),
-                (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
-            ],
-            [4, 1, 1, 1, 1],
-            [FOLDER, LOADER, LOADER, LOADER, LOADER],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (
-                    _prefetch_and_attend,
-                    (rings, NOTHING, batch, stretch, most_parts, keys, values, relay, scoring, results, F),
-                ),
-                (_load_cache, (rings, keys, False, F)),
-                (_load_cache, (rings, values, True, F)),
-                (_prepare_and_load_queries, (rings, NOTHING, queries, relay, most_parts, part_jobs, part_count, F)),
-                (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
-            ],
-            [1, 1, 1, 1],
-            [LOADER, LOADER, LOADER, LOADER],
-        )
+    gl.warp_specialize(
+        [
+            (_prefetch_and_mix, (rings, handover, batch, stretch, most_parts, keys, relay, scoring, results, F)),
+            (_score, (rings, handover, scoring, F)),
+            (_load_cache, (rings, keys, values, False, F)),
+            (_load_cache, (rings, keys, values, True, F)),
+            (_prepare_and_load_queries, (rings, handover, queries, most_parts, part_jobs, part_count, F)),
+            (deal_jobs, (rings.jobs, batch, stretch, most_parts, part_jobs, part_count, F)),
+        ],
+        [4, 1, 1, 1, 1],
+        [SCORER, LOADER, LOADER, LOADER, LOADER],
+    )

@@ -41,8 +41,8 @@ def make_ring(memory: gl.shared_memory_descriptor, SLOTS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def open_ring(ring: Ring, READERS: gl.constexpr) -> None:
-    set_barriers(ring.ready, 1)
+def open_ring(ring: Ring, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> None:
+    set_barriers(ring.ready, WRITERS)
     set_barriers(ring.empty, READERS)
 
 
@@ -60,12 +60,12 @@ def make_rings(q: Ring, k: Ring, v: Ring) -> Rings:
 
 
 @gluon.jit
-def open_rings(rings: Rings, GROUPS: gl.constexpr, FOLDERS: gl.constexpr = 0) -> None:
-    """For so many groups that multiply, and three warps that load."""
-    open_ring(rings.jobs, GROUPS + FOLDERS + 3)
+def open_rings(rings: Rings, READERS: gl.constexpr, WRITERS: gl.constexpr) -> None:
+    """So many use each entry of keys or values. Two partitions that multiply and three that load read each job."""
+    open_ring(rings.jobs, 5)
     open_ring(rings.q, 1)
-    open_ring(rings.k, GROUPS)
-    open_ring(rings.v, GROUPS)
+    open_ring(rings.k, READERS, WRITERS)
+    open_ring(rings.v, READERS, WRITERS)
 
 
 @gluon.jit
@@ -74,7 +74,7 @@ def await_opening(F: gl.constexpr, OPENER: gl.constexpr = False) -> None:
 
     The single warps do not wait for a group. Triton numbers its own barriers from 0.
     """
-    GROUPS: gl.constexpr = "14, 288;" if F.folder else "14, 160;"
+    GROUPS: gl.constexpr = "14, 416;" if F.latent else "14, 288;"
     WAIT: gl.constexpr = "bar.sync 15, 128;" if gl.num_warps() == 1 else "bar.sync " + GROUPS
     ASM: gl.constexpr = ("bar.arrive " + GROUPS if OPENER else "") + WAIT + " mov.b32 $0, 0;"
     gl.inline_asm_elementwise(ASM, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
@@ -114,9 +114,9 @@ def release(ring: Ring, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def strip_of(ring: Ring, slot: gl.tensor, STRIP: gl.constexpr) -> gl.shared_memory_descriptor:
+def strip_of(ring: Ring, slot: gl.tensor, strip: gl.tensor) -> gl.shared_memory_descriptor:
     STRIPS: gl.constexpr = ring.memory.shape[0] // ring.ready.shape[0]
-    return ring.memory.index(slot * STRIPS + STRIP)
+    return ring.memory.index(slot * STRIPS + strip)
 
 
 @gluon.jit

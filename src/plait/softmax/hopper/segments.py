@@ -19,17 +19,9 @@ SHORT_ROWS = gl.constexpr(32)  # a request is short if it has at most so many, o
 SEGMENT_STEPS, _COSTLY_SEGMENT_STEPS = gl.constexpr(16), gl.constexpr(24)
 _CHEAP_CELLS = gl.constexpr(2048)  # of a partial result
 LEAST_LEAF = gl.constexpr(2)  # steps
-# For a request whose rows need a folder. To hand over a leaf takes most of a step's time.
-_HANDED_SEGMENT_STEPS, _LEAST_HANDED_LEAF = gl.constexpr(32), gl.constexpr(4)
 
 # The entries that follow a job in its record. For the last two, see `relay`.
 LEAF_STEPS, PART_STEPS, BY_LEAF, RESUMES, YIELDS = (gl.constexpr(FIELDS.value + index) for index in range(5))
-
-
-@gluon.constexpr_function
-def folded_rows(value_dim: int, fp8: bool) -> int:
-    """The most that need no folder. One group's registers must hold a tile twice, and widening FP8 takes half."""
-    return 16 if fp8 or value_dim > 256 else SHORT_ROWS.value
 
 
 class Cuts(NamedTuple):
@@ -53,15 +45,10 @@ def cut_request(request: Request, most_parts: gl.tensor, share: gl.tensor, F: gl
         most_leaves = gl.minimum(most_segments * F.leaves, most_parts)
     cheap = request.used <= _CHEAP_CELLS // (F.group * F.value_dim)
     segments = gl.where(cheap, gl.cdiv(request.steps, SEGMENT_STEPS), gl.cdiv(request.steps, _COSTLY_SEGMENT_STEPS))
-    least = LEAST_LEAF
-    if folded_rows(F.value_dim, F.fp8) < SHORT_ROWS:
-        handed = request.used > folded_rows(F.value_dim, F.fp8) // F.group
-        segments = gl.where(handed, gl.cdiv(request.steps, _HANDED_SEGMENT_STEPS), segments)
-        least = gl.where(handed, _LEAST_HANDED_LEAF, LEAST_LEAF)
     leaves = gl.minimum(segments * F.leaves, most_leaves)
-    leaf = gl.where(allowed, gl.maximum(quotient(request.steps + leaves - 1, leaves), least), request.steps)
+    leaf = gl.where(allowed, gl.maximum(quotient(request.steps + leaves - 1, leaves), LEAST_LEAF), request.steps)
     segment = leaf * F.leaves
-    by_leaf = allowed & (segment - segment // 4 > share)  # too long to relay without a wait
+    by_leaf = allowed & (gl.minimum(segment - leaf, request.steps) > share)  # too long to relay without a wait
     return Cuts(leaf, gl.where(by_leaf, leaf, segment), by_leaf, allowed)
 
 

@@ -207,7 +207,7 @@ def wide_kernel(
         tile_ring(DTYPE, F.key_slots, F.keys, F.dim),
         tile_ring(DTYPE, F.value_slots, F.keys, F.value_dim),
     )
-    open_rings(rings, 2)
+    open_rings(rings, 2, 1)
     raw_keys = landing_ring(CACHE, LANDING.keys, F.dim) if F.fp8 else rings.k
     raw_values = landing_ring(CACHE, LANDING.keys, F.value_dim) if F.fp8 else rings.v
     outbox = Outbox(outbox_ring(q.base.dtype.element_ty, F.value_dim) if F.outbox else None, out_boxes)
@@ -215,14 +215,15 @@ def wide_kernel(
     set_barriers(hungry, 1)
     fence_async_shared()
     scoring = Scoring(scale, softcap, left, right, sinks, k_scale, v_scale)
+    keys, values = Keys(k, k_boxes, table, page_count), Keys(v, v_boxes, table, page_count)
     follow_previous_kernel()
 
     gl.warp_specialize(
         [
             (_attend, (rings, outbox, scoring, results, 0, F)),
             (_attend, (rings, outbox, scoring, results, 1, F)),
-            (load_keys, (rings, Keys(k, k_boxes, table, page_count), raw_keys, hungry.index(0), False, LANDING)),
-            (load_keys, (rings, Keys(v, v_boxes, table, page_count), raw_values, NOTHING, True, LANDING)),
+            (load_keys, (rings, keys, values, raw_keys, hungry.index(0), False, LANDING)),
+            (load_keys, (rings, keys, values, raw_values, NOTHING, True, LANDING)),
             (_move_rows, (rings, outbox, Queries(q, q_boxes, None), F)),
             (_claim_jobs, (rings.jobs, hungry.index(0), plan, F)),
         ],
