@@ -26,6 +26,7 @@ from tests.core.offline import (
     offline,
     ring_of,
 )
+from tests.core.prologue import races_to_specialise
 
 WHOLE, SPLIT = 512, 4096  # tokens
 
@@ -119,7 +120,10 @@ def usage_by_case(launched, labels):
     for label in labels or CASES:
         launched.clear()
         CASES[label]()
-        used[label] = [{"name": kernel.name, **read_log(assemble(kernel))} for kernel in launched]
+        used[label] = [
+            {"name": kernel.name, "races": races_to_specialise(kernel.asm["ptx"]), **read_log(assemble(kernel))}
+            for kernel in launched
+        ]
     return used
 
 

@@ -12,6 +12,7 @@ import triton
 
 from tests.core.offline import TARGETS
 from tests.core.offline_gluon import read_log
+from tests.core.prologue import races_to_specialise
 from tests.core.spills import SPILLS
 from tests.support import needs_package_index
 
@@ -85,6 +86,7 @@ def check_gluon(later, **overrides):
     compiled = [kernel for case in used.values() for kernel in case]
     assert {kernel["name"] for kernel in compiled} >= kernels_in("hopper") != set()
     assert not {label: remarks for label, case in used.items() for kernel in case if (remarks := kernel["serialised"])}
+    assert not {label: kernel["name"] for label, case in used.items() for kernel in case if kernel["races"]}
     spilled = {label: [kernel["spilled"] for kernel in case] for label, case in used.items()}
     allowed = {label: columns[later] for label, columns in SPILLS.items()}
     within = (x <= limit for label in spilled for x, limit in zip(spilled[label], allowed[label], strict=True))
@@ -98,6 +100,14 @@ def test_gluon_kernels_neither_serialise_nor_spill_more():
 @needs_package_index
 def test_gluon_kernels_on_later_versions_of_triton(later_triton):
     check_gluon(later=True, PYTHONPATH=later_triton)
+
+
+@pytest.mark.parametrize(
+    ("between", "races"), [("", True), ("bar.sync 0, 128;", False), ("@%p1 bra $L__BB0_1;\nbar.sync 0, 128;", True)]
+)
+def test_a_race_before_the_partitions_is_found(between, races):
+    ptx = f"ld.shared.b32 %r1, [%r2];\n{between}\n$L__BB0_1:\nst.shared.b32 [%r2], %r1;\nbarrier.sync 1;\nret;"
+    assert races_to_specialise(ptx) == races
 
 
 def test_the_assemblers_log_is_understood():

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
-from plait.core.hopper.primitives import kernel
+from plait.core.hopper.primitives import kernel, sync_warps
 from plait.core.portable.views import View
 from plait.softmax.hopper.deal import clear_parts, deal_jobs
 from plait.softmax.hopper.forms import Keys, Queries, Results, Scoring
@@ -126,6 +126,7 @@ def narrow_kernel(
         gdc_wait()  # `deal_jobs` lets the next kernel start
 
     stretch = find_stretch(batch, most_parts, F)
+    sync_warps()  # Triton 3.6 passes the partitions their arguments where a slow warp may still be reading a reduction
     keys, values, queries = Keys(k, None, table, page_count), Keys(v, None, table, page_count), Queries(q, None, qv)
     gl.warp_specialize(
         [
