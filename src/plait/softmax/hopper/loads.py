@@ -230,7 +230,6 @@ def load_keys(
     """
     x, ring = values if VALUES else keys, rings.v if VALUES else rings.k
     SPLIT: gl.constexpr = ring.memory.shape[1] // landing.memory.shape[1]
-    PIECES: gl.constexpr = F.pieces if VALUES else 1
     count, done = 0, 0
     while await_job(rings.jobs, count) > 0:
         job = read_job(rings.jobs, count)
@@ -250,11 +249,11 @@ def load_keys(
                 _fill_by_rows(rings.k, done, keys, job, first, pages, 1, F, VALUES)
                 _fill_by_rows(rings.v, done, values, job, first, pages, F.pieces, F, VALUES)
             elif x.boxes is None:
-                _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
+                _fill_by_rows(landing, done, x, job, first, pages, 1, F)
             elif (first >= job.seen_first) & (first + F.keys <= job.seen_end):
                 _fill_by_boxes(landing, done, x, job, first, pages, F)
             else:
-                _fill_by_rows(landing, done, x, job, first, pages, PIECES, F)
+                _fill_by_rows(landing, done, x, job, first, pages, 1, F)
             if x.boxes is not None:  # not sooner, as the copy engine's fence would wait for it
                 entries = _look_up(x, job, first + F.keys, F)
             if SPLIT > 1 and done > 0:

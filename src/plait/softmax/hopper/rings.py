@@ -120,11 +120,16 @@ def strip_of(ring: Ring, slot: gl.tensor, strip: gl.tensor) -> gl.shared_memory_
 
 
 @gluon.jit
+def joined_strip(ring: Ring, slot: gl.tensor, STRIP: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Of a 16-bit tile, whose strips are joined into those of WIDTH columns. That must be a power of two."""
+    SHAPE: gl.constexpr = [ring.memory.shape[0] * 64 // WIDTH, ring.memory.shape[1], WIDTH]
+    joined = reinterpret(ring.memory, ring.memory.dtype, SHAPE, swizzled(64))
+    return strip_of(Ring(joined, ring.ready, ring.empty), slot, STRIP)
+
+
+@gluon.jit
 def tile_of(ring: Ring, slot: gl.tensor) -> gl.shared_memory_descriptor:
-    """All strips of a 16-bit tile, whose width must be a power of two."""
-    SLOTS: gl.constexpr = ring.ready.shape[0]
-    SHAPE: gl.constexpr = [SLOTS, ring.memory.shape[1], ring.memory.shape[0] // SLOTS * 64]
-    return reinterpret(ring.memory, ring.memory.dtype, SHAPE, swizzled(64)).index(slot)
+    return joined_strip(ring, slot, 0, ring.memory.shape[0] // ring.ready.shape[0] * 64)
 
 
 @gluon.jit

@@ -11,11 +11,9 @@ from plait.core.hopper.primitives import (
     fresh,
     hold_order,
     left_operand,
-    reinterpret,
     relabel,
     row_index,
     side_by_side,
-    swizzled,
     sync_warps,
     zero_product,
 )
@@ -29,6 +27,7 @@ from plait.softmax.hopper.rings import (
     Ring,
     acquire,
     by_lane,
+    joined_strip,
     slot_of,
     strip_of,
     tile_of,
@@ -115,25 +114,17 @@ def add_scores(
 
 
 @gluon.jit
-def _value_strip(ring: Ring, slot: gl.tensor, STRIP: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Transposed, from a ring of 16-bit elements."""
-    WIDTH: gl.constexpr = 16 * gl.num_warps()
-    SHAPE: gl.constexpr = [ring.memory.shape[0] * STRIP_SIZE // WIDTH, ring.memory.shape[1], WIDTH]
-    strips = Ring(reinterpret(ring.memory, ring.memory.dtype, SHAPE, swizzled(STRIP_SIZE)), ring.ready, ring.empty)
-    return strip_of(strips, slot, STRIP).permute((1, 0))
-
-
-@gluon.jit
 def _value_strips(ring: Ring, slot: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """Strips of a step's values, as left operands. FP8 gives a strip's even columns, and then its odd."""
+    """Strips of a step's values, transposed, as left operands. FP8 gives a strip's even columns, and then its odd."""
+    WIDTH: gl.constexpr = 16 * gl.num_warps()
     strips: gl.tuple = ()
     if F.fp8:
         LAYOUT: gl.constexpr = left_operand(accumulator(F.rows, gl.num_warps()))
         for strip in gl.static_range(FIRST // 2, END // 2):
-            strips += unpair(_value_strip(as_pairs(ring), slot, strip).load(LAYOUT))
+            strips += unpair(joined_strip(as_pairs(ring), slot, strip, WIDTH).permute((1, 0)).load(LAYOUT))
     else:
         for strip in gl.static_range(FIRST, END):
-            strips += (_value_strip(ring, slot, strip),)
+            strips += (joined_strip(ring, slot, strip, WIDTH).permute((1, 0)),)
     return strips
 
 
