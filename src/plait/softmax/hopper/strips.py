@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from plait.core.hopper.primitives import (
     accumulator,
@@ -28,6 +28,7 @@ from plait.softmax.hopper.rings import (
     acquire,
     by_lane,
     joined_strip,
+    release,
     slot_of,
     strip_of,
     tile_of,
@@ -149,7 +150,7 @@ def add_values(
                 )
             updated += warpgroup_mma_wait(0, deps=started + values)[:BATCH]
         sync_warps()
-        mbarrier.arrive(ring.empty.index(slot))
+        release(ring, entry)
     return updated
 
 
