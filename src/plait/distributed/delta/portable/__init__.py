@@ -1,0 +1,1 @@
+"""The Triton kernels that join the pieces of a sequence."""
