@@ -38,9 +38,9 @@ GROUPS = [2, 3, 4, NCCL]
 _TIMEOUT = 400 if DEVICE == "cuda" else 90  # seconds. A rank may wait while another compiles several kernels
 _GRACE = 1  # seconds for the others to report, once a rank has failed
 
-# Importing takes seconds, so the processes are forked from one that has done it and has not touched the GPU.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["plait", "pytest", "hypothesis", "triton.runtime.interpreter"])
+# Importing takes seconds, so the processes are forked from one that has done it. CUDA may not survive a fork.
+_CONTEXT = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")
+_CONTEXT.set_forkserver_preload(["plait", "pytest", "hypothesis", "torch._dynamo", "triton.runtime.interpreter"])
 
 
 class Failure(NamedTuple):

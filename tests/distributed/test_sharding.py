@@ -98,6 +98,7 @@ def refusals(group):
         (lambda: Sharding.from_cu_seqlens([5, 9], group=group), "cu_seqlens starts with 5"),
         (lambda: Sharding.from_cu_seqlens([0, 5, 4], group=group), "cu_seqlens falls from 5 to 4 at index 2"),
         (lambda: sharding.shard([0] * 9), "x must be a tensor, got list"),
+        (lambda: sharding.shard(randn(9).requires_grad_()), "x needs a gradient"),
         (lambda: sharding.shard(randn(2, 9)), "axis 0 must have the 9 tokens of the whole batch"),
         (lambda: sharding.shard(randn(9), 1), "dim is 1, but x has shape [9]"),
         (lambda: sharding.unshard(randn(9)), f"axis 0 must have the {own} tokens of rank {sharding.rank}"),

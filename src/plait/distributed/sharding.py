@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from plait.core.checks import fail, is_int
 from plait.distributed import layouts, transport
 from plait.distributed.agreement import agreement
+from plait.distributed.uncompiled import uncompiled
 
 Layout = Literal["contiguous", "zigzag"]
 Value = TypeVar("Value")
@@ -64,6 +65,8 @@ def take(x: Tensor, dim: int, index: Tensor, out: Tensor | None = None) -> Tenso
 def _token_axis(function: str, x: Tensor, dim: int, tokens: int, whose: str) -> int:
     if not isinstance(x, Tensor):
         fail(function, f"x must be a tensor, got {type(x).__name__}")
+    if x.requires_grad and torch.is_grad_enabled():
+        fail(function, "x needs a gradient, but plait is forward-only", "call it under torch.inference_mode()")
     fix = "dim is the axis of tokens: 0 if x is packed, and 1 if it is [batch, tokens, ...]"
     if not is_int(dim) or not -x.dim() <= dim < x.dim():
         fail(function, f"dim is {dim!r}, but x has shape {list(x.shape)}", fix)
@@ -126,6 +129,7 @@ class Sharding:
                 fail("Sharding", f"cu_seqlens falls from {start} to {stop} at index {index}", fix)
         return cls([stop - start for start, stop in pairwise(bounds)], group=group, layout=layout, sizes=sizes)
 
+    @uncompiled
     def positions(self, device: torch.device | str) -> Tensor:
         """The position of each of this rank's tokens in its sequence, as a new int64 tensor [local tokens]."""
         own, target = self.pieces[self.rank], torch.empty(0, device=device).device
@@ -136,6 +140,7 @@ class Sharding:
         firsts = cached(self, "firsts", lambda: list(accumulate(self.lengths, initial=0)))
         return [(firsts[sequence] + start, firsts[sequence] + stop) for sequence, start, stop in self.pieces[rank]]
 
+    @uncompiled
     def shard(self, x: Tensor, dim: int = 0) -> Tensor:
         """A copy of this rank's part of x, which has the whole batch's tokens along `dim`. Nothing travels."""
         dim = _token_axis("Sharding.shard", x, dim, sum(self.lengths), "the whole batch")
@@ -151,13 +156,14 @@ class Sharding:
                 row += stop - start
         return ranges([rows for _, rows in sorted(places)], device)
 
+    @uncompiled
     def unshard(self, x: Tensor, dim: int = 0) -> Tensor:
         """The whole batch, on every rank, from each one's part x with tokens along `dim`. All ranks must call it."""
         function = "Sharding.unshard"
         with agreement(function, self.group) as facts:
             dim = _token_axis(function, x, dim, self.sizes[self.rank], f"rank {self.rank}")
             transport.wire_device(x.device, self.group, function=function)
-            rows = x.detach().movedim(dim, 0)
+            rows = x.movedim(dim, 0)
             facts.update({"sharding": self, "dim": dim, "the shape of a token": rows.shape[1:], "the dtype": x.dtype})
         gathered = x.new_empty(len(self.sizes), max(self.sizes), *rows.shape[1:])
         gathered[self.rank, : len(rows)] = rows
@@ -172,19 +178,6 @@ def cached(sharding: Sharding, key: Hashable, build: Callable[[], Value]) -> Val
         with torch.inference_mode(False):  # a later caller may be outside it
             sharding._cache[key] = build()
     return sharding._cache[key]
-
-
-def holders(sharding: Sharding) -> list[list[tuple[int, layouts.Piece]]]:
-    """For each sequence, its (rank, piece) from first to last."""
-
-    def build() -> list[list[tuple[int, layouts.Piece]]]:
-        found: list[list[tuple[int, layouts.Piece]]] = [[] for _ in sharding.lengths]
-        held = chain.from_iterable(((piece, rank) for piece in own) for rank, own in enumerate(sharding.pieces))
-        for piece, rank in sorted(held):
-            found[piece.sequence].append((rank, piece))
-        return found
-
-    return cached(sharding, "holders", build)
 
 
 def group_of(function: str, group: ProcessGroup | None, sharding: Sharding | None) -> ProcessGroup:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -186,6 +187,7 @@ class Transfer:
     function: str
     doing: str
     group: ProcessGroup
+    timeout: timedelta
     works: list[dist.Work]
     outgoing: list[Message]  # which may be copies that nothing else keeps
     landings: list[tuple[Tensor, Tensor]]
@@ -194,10 +196,16 @@ class Transfer:
         works, self.works = self.works, []  # Gloo would take a second wait for that of another message
         with _naming_failures(self.function, self.doing, self.group):
             for work in works:
-                work.wait()
+                work.wait(self.timeout)
         for out, landing in self.landings:
             _deliver(out, landing)
         self.outgoing, self.landings = [], []
+
+
+def _wait_limit(group: ProcessGroup, wire: torch.device) -> timedelta:
+    """Gloo's sends and receives miss a timeout that is set after the group is made. Any limit makes NCCL's block."""
+    options = getattr(group._get_backend(wire), "options", None) if wire == _HOST else None
+    return getattr(options, "_timeout", timedelta(0))  # which leaves it to the backend
 
 
 def _connect(group: ProcessGroup, wire: torch.device, function: str) -> None:
@@ -230,4 +238,5 @@ def exchange(
     doing = f"exchanging with ranks {sorted({operation.group_peer for operation in operations})}"
     with _naming_failures(function, doing, group):
         works = dist.batch_isend_irecv(operations) if operations else []
-    return Transfer(function, doing, group, works, outgoing, [(out, landing) for _, out, landing in incoming])
+    landings = [(out, landing) for _, out, landing in incoming]
+    return Transfer(function, doing, group, _wait_limit(group, wire), works, outgoing, landings)

@@ -41,7 +41,7 @@ def key_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype, E4M3) if dtype in (torch.bfloat16, torch.float16) else (dtype,)
 
 
-def _check_fp8(dims: Dims, name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+def check_fp8(dims: Dims, name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
     """Says more than the check of dtypes would, whose advice is to convert a whole cache."""
     if not isinstance(x, Tensor) or x.dtype in dtypes or not dtype_name(x.dtype).startswith("float8"):
         return
@@ -66,7 +66,7 @@ def check_keys(
     dtypes: Sequence[torch.dtype] = (*FLOATS, E4M3),
 ) -> None:
     packed = cu_seqlens is not None
-    _check_fp8(dims, "k", k, dtypes)
+    check_fp8(dims, "k", k, dtypes)
     _check_activation(dims, "k", k, "kv_tokens kv_heads dim", cu_name, packed, dtypes)
     _check_activation(dims, "v", v, "kv_tokens kv_heads value_dim", cu_name, packed, (k.dtype,))
     if cu_seqlens is not None:
@@ -78,7 +78,7 @@ def check_cache(
 ) -> None:
     """`dtype` is that of the queries, or of the tokens to append."""
     fix = "pass a view in that order; a flat cache takes .unflatten(0, (-1, page_size))"
-    _check_fp8(dims, "k_cache", k_cache, key_dtypes(dtype))
+    check_fp8(dims, "k_cache", k_cache, key_dtypes(dtype))
     dims.check("k_cache", k_cache, "pages page_size kv_heads dim", key_dtypes(dtype), fix)
     dims.check("v_cache", v_cache, "pages page_size kv_heads value_dim", (k_cache.dtype,), fix)
     dims.check("page_table", page_table, "requests max_pages", INDICES, "pass one row of pages for each request")

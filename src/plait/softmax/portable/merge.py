@@ -1,4 +1,7 @@
-"""Merges partial attention results by their log-sum-exps. A program takes some columns of one row."""
+"""Merges partial attention results by their log-sum-exps. A program takes some columns of one row.
+
+It reads them from all parts before it writes them, so `out` may be a part. Ring attention accumulates that way.
+"""
 
 import triton
 import triton.language as tl
