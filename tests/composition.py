@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.layouts import same_bits
 
@@ -21,7 +21,7 @@ class OpCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "plait":
-            self.calls.append((op, [x.clone() if torch.is_tensor(x) else x for x in args]))
+            self.calls.append((op, tree_map_only(torch.Tensor, torch.clone, list(args))))
         return op(*args, **(kwargs or {}))
 
 

@@ -8,6 +8,7 @@ from plait.delta.ops import delta_decode, delta_prefill
 from plait.delta.options import Conv, Drafts, Gate, Norm, ReplayRing, Snapshot
 from plait.delta.replay import replay_advance, replay_flush, replay_reset
 from plait.delta.speculation import delta_commit, delta_verify
+from plait.residual.bank import ResidualBank
 from plait.residual.ops import attn_residual
 from plait.softmax.ops import append_kv, attention, merge_attention, paged_attention
 
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "Norm",
     "ReplayRing",
+    "ResidualBank",
     "Snapshot",
     "append_kv",
     "attention",

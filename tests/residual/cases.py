@@ -9,7 +9,7 @@ from plait import reference
 from tests.layouts import same_bits
 from tests.support import assert_close, randn
 
-HIDDEN = 200
+HIDDEN = 208
 
 
 def tensors(tokens=3, nvb=2, hidden=HIDDEN, dtype=torch.bfloat16):

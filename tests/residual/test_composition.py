@@ -3,7 +3,7 @@
 import pytest
 
 import plait
-from tests.composition import Composes
+from tests.composition import Composes, check_graph_follows
 from tests.residual.cases import fused
 
 
@@ -19,3 +19,14 @@ class TestResidual(Composes):
     @pytest.fixture(params=[read, write_in_place])
     def case(self, request):
         return request.param, fused(), fused()
+
+
+class TestOnHopper:
+    """`Composes` runs its GPU tests on `triton`."""
+
+    pytestmark = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+
+    @pytest.mark.parametrize("step", [read, write_in_place])
+    def test_graph_replays_with_new_values(self, backend, step):
+        step(**fused())
+        check_graph_follows(step, fused(), fused())

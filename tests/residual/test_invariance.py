@@ -11,9 +11,9 @@ MANY = 300 if DEVICE == "cuda" else 6  # more tokens than processors
 
 
 @pytest.mark.parametrize("hidden", [HIDDEN, pytest.param(7168, marks=pytest.mark.gpu)])
-def test_alone_and_in_any_batch(hidden):
+def test_alone_and_in_any_batch(kernels, hidden):
     case = fused(MANY, 5, hidden)
-    with plait.use_backend("triton"), plait.batch_invariant():
+    with plait.batch_invariant():
         expected = check(case, nvb=5)
         for tokens in ([0], [MANY - 1], [4, 1, 2]):
             some = {name: x[tokens] for name, x in case.items() if x.dim() > 1}

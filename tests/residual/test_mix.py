@@ -15,7 +15,7 @@ from tests.support import DEVICE, assert_close, randn
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-@pytest.mark.parametrize("nvb", [0, 1, 8, 9, 17])  # past the 8 and 15 at which other kernels stop
+@pytest.mark.parametrize("nvb", [0, 1, 2, 8, 9, 17])  # past the 8 and 15 at which other kernels stop
 def test_row_counts(nvb):
     check(tensors(nvb=nvb), nvb=nvb)
 
@@ -139,7 +139,7 @@ def test_random_shapes_over_many_small_blocks(backend, tokens, nvb, hidden):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True)
 @pytest.mark.parametrize(("tokens", "rows", "hidden"), [(40000, 8, 7168), (70000, 4, HIDDEN)])
 def test_size_limits(backend, tokens, rows, hidden):
     """A bank beyond 32-bit offsets, and more tokens than a second grid axis holds."""

@@ -1,4 +1,4 @@
-"""Drop-ins for the delta-rule functions of `fla.ops.gated_delta_rule` and `fla.ops.kda`.
+"""Drop-ins for the delta-rule functions of `fla.ops.gated_delta_rule` and `fla.ops.kda`, and for `fla.ops.attnres`.
 
 q and k are [batch, tokens, key_heads, key_dim], v and o [batch, tokens, value_heads, value_dim], and beta
 [batch, tokens, value_heads]. g is the natural log of the decay, or raw with `use_gate_in_kernel`. States are
@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from plait.compat import _delta
+from plait.compat._attnres import fused_attnres
 from plait.compat._errors import fail_as, refuse
 from plait.core.checks import Dims, fail
 from plait.delta.calls import SNAPSHOT_TOKENS, chunk_count
 from plait.delta.ops import BetaGate
 from plait.delta.options import Gate
 
-__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
+__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_attnres", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
 _NO_CONTEXT_PARALLEL = "give each rank whole sequences"
 

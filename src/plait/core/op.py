@@ -17,6 +17,7 @@ from plait.core.backend import BACKENDS, forced_backend, is_switched_on, why_not
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
 from plait.core.tape import current_tape, spoil_tape
+from plait.core.trees import named_tensors
 from plait.core.trial import untested_triton, variant_of, why_differs
 
 Call = TypeVar("Call", bound=NamedTuple)
@@ -155,9 +156,8 @@ class Op(Generic[Call]):
 
     def _check_memory(self, call: Call) -> list[Tensor]:
         """Returns the tensors that will be written."""
-        tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
-        unwritten = getattr(call, "unwritten", ())
-        written = [name for name in self._writes if name in tensors and name not in unwritten]
+        tensors, unwritten = named_tensors(call, call._fields), getattr(call, "unwritten", ())
+        written = list(named_tensors(call, [name for name in self._writes if name not in unwritten]))
         refuse_overlaps(self.name, tensors, written, self._in_place)
         if tape := current_tape():
             tape.operands += tensors.values()

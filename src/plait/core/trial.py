@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from plait.core.backend import is_batch_invariant
+from plait.core.trees import named_tensors
 
 TESTED_TRITON = ("3.6",)  # the releases on which the tests have passed on a Hopper GPU
 _TOLERANCE = 2e-2  # each backend is within 1e-2 of the truth
@@ -28,10 +30,15 @@ def normal_source(seed: int = 0) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
+def _kind(field: Any) -> Hashable:
+    if isinstance(field, list):
+        return tuple(map(_kind, field))
+    return (field.dtype, field.dim()) if isinstance(field, Tensor) else field
+
+
 def variant_of(call: Any) -> Hashable:
     """What picks the kernels that a call compiles. No length or batch size is part of it."""
-    fields = tuple((x.dtype, x.dim()) if isinstance(x, Tensor) else x for x in call)
-    return call[0].device, is_batch_invariant(), fields, getattr(call, "compiled_sizes", ())
+    return call[0].device, is_batch_invariant(), _kind(list(call)), getattr(call, "compiled_sizes", ())
 
 
 def _root_cause(error: BaseException) -> str:
@@ -46,8 +53,7 @@ def why_differs(
     sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
 ) -> str | None:
     """Runs both kernels on `sample`, and says what is wrong with the first, if anything. Waits for the device."""
-    written = {name: x for name in writes if (x := getattr(sample, name)) is not None and x.numel()}
-    twin = sample._replace(**{name: x.clone() for name, x in written.items()})
+    twin = sample._replace(**{name: tree_map_only(Tensor, Tensor.clone, getattr(sample, name)) for name in writes})
     try:
         hopper(sample)
     except torch.OutOfMemoryError:  # says nothing about the kernel, and the verdict is kept
@@ -55,8 +61,9 @@ def why_differs(
     except Exception as error:
         return f"the kernel fails on Triton {untested_triton()} ({_root_cause(error)})"
     portable(twin)
-    for name, x in written.items():
-        expected = getattr(twin, name).float()
+    twins = named_tensors(twin, writes)
+    for name, x in named_tensors(sample, writes).items():
+        expected = twins[name].float()
         difference = float((x.float() - expected).norm() / expected.norm())
         if not difference <= _TOLERANCE:
             return f"on Triton {untested_triton()} the kernel's {name} differs from triton's by {difference:.2g}"

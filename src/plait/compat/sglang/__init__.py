@@ -13,7 +13,7 @@ from plait.compat.sglang._fused_decode import kda_fused_decode, kda_fused_decode
 from plait.compat.sglang._merge import merge_state_triton
 from plait.compat.sglang._norm import rms_norm_gated
 from plait.compat.sglang._recurrent import fused_sigmoid_gating_delta_rule_update
-from plait.compat.sglang._residual import attn_res_fused_tma
+from plait.compat.sglang._residual import attn_res_fused_direct_ag, attn_res_fused_pull_rs, attn_res_fused_tma, register_comm
 from plait.compat.sglang._sequences import (
     chunk_gated_delta_rule,
     chunk_kda,
@@ -23,6 +23,8 @@ from plait.compat.sglang._sequences import (
 from plait.compat.sglang._tnd import fused_infer_attention_varlen
 
 __all__ = [
+    "attn_res_fused_direct_ag",
+    "attn_res_fused_pull_rs",
     "attn_res_fused_tma",
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -42,5 +44,6 @@ __all__ = [
     "kda_fused_decode",
     "kda_fused_decode_covered",
     "merge_state_triton",
+    "register_comm",
     "rms_norm_gated",
 ]

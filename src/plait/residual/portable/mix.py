@@ -11,43 +11,49 @@ import triton.language as tl
 from plait.core.backend import is_batch_invariant
 from plait.core.portable.launch import describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import exp, narrow, widen
-from plait.core.portable.views import View, fetch, load, store, view, within
+from plait.core.portable.views import fetch, load, store, within
 from plait.residual.calls import ResidualCall
+from plait.residual.portable.operands import Results, Sources, Weights, frozen_row, operands
 
 _MAX_HIDDEN = 65536
 
 
 @triton.jit
-def _absorb(
-    mix: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    weight: tl.tensor,
-    eps: tl.tensor,
-    HIDDEN: tl.constexpr,
-) -> tl.tuple:
-    """One step of the online softmax: `mix` sums exp(score - top) * row so far, and `total` the weights."""
+def _score(
+    rows: tl.tensor, weight: tl.tensor, scale: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tensor:
     products, squares = tl.split(tl.sum(tl.join(rows * widen(weight), rows * rows), 1))
-    scores = tl.where(live, products * tl.rsqrt(squares / HIDDEN + eps), -float("inf"))
+    return products * scale * tl.rsqrt(squares / HIDDEN + eps)
+
+
+@triton.jit
+def _absorb(mix: tl.tensor, top: tl.tensor, total: tl.tensor, rows: tl.tensor, scores: tl.tensor) -> tl.tuple:
+    """One step of the online softmax: `mix` sums exp(score - top) * row so far, and `total` the weights."""
     new_top = tl.maximum(top, tl.max(scores))
     shares, kept = exp(scores - new_top), exp(top - new_top)
     mix = mix * kept + tl.sum(rows * shares[:, None], 0, keep_dims=True)
     return mix, new_top, total * kept + tl.sum(shares)
 
 
+@triton.jit
+def _summed_prefix(sources: Sources, cells: tl.tuple, inside: tl.tensor) -> tl.tensor:
+    own = fetch(sources.prefix, cells, inside)
+    if len(sources.summands) > 0:
+        others = load(sources.summands[0], cells, inside)
+        for index in tl.static_range(1, len(sources.summands)):
+            others += load(sources.summands[index], cells, inside)
+        own = narrow(others + widen(own), own.dtype)
+    return own
+
+
 @kernel
 def _mix_kernel(
-    prefix: View,
-    bank: View,
-    score_weight: View,
-    norm_weight: View | None,
-    addend: View | None,
-    out: View,
-    prefix_out: View | None,
-    nvb: int,
-    write_prefix: int,
+    sources: Sources,
+    weights: Weights,
+    results: Results,
+    count: int,
+    written_row: int,
+    scale: float,
     eps: float,
     norm_eps: float,
     HIDDEN: tl.constexpr,
@@ -60,30 +66,44 @@ def _mix_kernel(
     inside = within(columns, HIDDEN)
     follow_previous_kernel()
 
-    own = fetch(prefix, (token, columns), inside)
-    if addend is not None:
-        extra = fetch(addend, (token, columns), inside)
-    weight = fetch(score_weight, (columns,), inside)
+    own = _summed_prefix(sources, (token, columns), inside)
+    if sources.addend is not None:
+        extra = fetch(sources.addend, (token, columns), inside)
+    weight = fetch(weights.score, (columns,), inside)
+    if weights.factor is not None:
+        weight = widen(weight) * load(weights.factor, (columns,), inside)
     mix, top, total = tl.zeros([1, BLOCK], tl.float32), -float("inf"), 0.0
-    for first in tl.range(0, nvb, ROWS, num_stages=STAGES):
-        live = first + rows < nvb
-        frozen = load(bank, (token, (first + rows)[:, None], columns), live[:, None] & inside)
-        mix, top, total = _absorb(mix, top, total, frozen, live, weight, eps, HIDDEN)
+    for first in tl.range(0, count, ROWS, num_stages=STAGES):
+        live = first + rows < count
+        starts = frozen_row(sources.frozen, token, (first + rows)[:, None])
+        cells = starts + columns.to(tl.int64) * sources.frozen[0].strides[2]
+        frozen = widen(tl.load(cells, live[:, None] & inside, other=0))
+        if weights.premixed_score is None:
+            scores = _score(frozen, weight, scale, eps, HIDDEN)
+        else:
+            scores = load(weights.premixed_score, (token,), None)
+        if results.scores is not None:
+            store(results.scores, (first + rows, token), scores, live)
+        mix, top, total = _absorb(mix, top, total, frozen, tl.where(live, scores, -float("inf")))
 
-    if norm_weight is not None:
-        gain = fetch(norm_weight, (columns,), inside)
-    if addend is not None:
+    if weights.norm is not None:
+        gain = fetch(weights.norm, (columns,), inside)
+    if sources.addend is not None:
         own = narrow(widen(own) + widen(extra), own.dtype)
-    mix, top, total = _absorb(mix, top, total, widen(own), True, weight, eps, HIDDEN)
+    own_score = _score(widen(own), weight, scale, eps, HIDDEN)
+    mix, top, total = _absorb(mix, top, total, widen(own), own_score)
     tl.debug_barrier()  # an output may be the prefix, and in a narrow row several warps read the same element
-    if prefix_out is not None:
-        store(prefix_out, (token, columns), own, inside)
-    if write_prefix != 0:
-        store(bank, (token, nvb, columns), own, inside)
+    if results.scores is not None:
+        store(results.scores, (count, token), tl.sum(own_score), None)
+    if results.prefix is not None:
+        store(results.prefix, (token, columns), own, inside)
+    if written_row >= 0:
+        store(results.bank, (token, written_row, columns), own, inside)
     mix *= 1.0 / total
-    if norm_weight is not None:
+    if weights.norm is not None:
         mix *= tl.rsqrt(tl.sum(tl.sum(mix * mix, 1)) / HIDDEN + norm_eps) * widen(gain)
-    store(out, (token, columns), mix, inside)
+    for index in tl.static_range(len(results.outs)):
+        store(results.outs[index], (token, columns), mix, inside)
 
 
 class Tiles(NamedTuple):
@@ -100,7 +120,7 @@ def choose_tiles(call: ResidualCall) -> Tiles:
         rows, warps = 2, min(max(1, block // 512), 8)
     else:
         rows, warps = 1, min(max(1, block // 2048), 16)
-    buffers = (gpu.shared_memory - 1024) // (rows * block * call.bank.element_size())
+    buffers = (gpu.shared_memory - 1024) // (rows * block * call.prefix.element_size())
     return Tiles(rows, warps, 1 + min(2, buffers))
 
 
@@ -117,17 +137,7 @@ def launch(call: ResidualCall) -> None:
         _mix_kernel,
         (tokens if hidden else 0,),
         call.prefix.device,
-        view(call.prefix),
-        view(call.bank),
-        view(call.score_weight),
-        view(call.norm_weight),
-        view(call.addend),
-        view(call.out),
-        view(call.prefix_out),
-        call.nvb,
-        int(call.write_prefix),
-        call.eps,
-        call.norm_eps,
+        *operands(call),
         HIDDEN=hidden,
         BLOCK=padded(hidden),
         ROWS=tiles.rows,

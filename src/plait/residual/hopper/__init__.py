@@ -1,0 +1,1 @@
+"""The Gluon kernel of attention residuals."""

@@ -1,0 +1,69 @@
+"""Scores rows against many weights at once, as a matrix product: (x . w) / rms(x)."""
+
+import triton
+import triton.language as tl
+
+from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, run
+from plait.core.portable.numerics import dot, dot32, narrow, widen
+from plait.core.portable.views import View, at, loose_view, store, view
+from plait.residual.calls import ScoreCall
+
+KNOBS = {"TOKENS": 64, "READS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 3}
+
+
+@triton.jit
+def _product(x: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A score's error goes into an exponent, so no weight is rounded to the rows' dtype."""
+    if x.dtype == weights.dtype and x.dtype != tl.float32:
+        return dot(x, weights, total)
+    elif x.dtype == tl.bfloat16:
+        most = narrow(weights, tl.bfloat16)
+        return dot(x, most, dot(x, narrow(widen(weights) - widen(most), tl.bfloat16), total))
+    else:
+        return dot32(widen(x), widen(weights), total, "tf32x3")
+
+
+@kernel
+def _score_kernel(
+    rows: View,
+    weights: View,
+    scores: View,
+    tokens: int,
+    count: int,
+    reads: int,
+    eps: float,
+    HIDDEN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    READS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # Programs that share rows are neighbours, so that all but the first find them in L2.
+    program, read_tiles = tl.program_id(0), tl.cdiv(reads, READS)
+    read = program % read_tiles * READS + tl.arange(0, READS)[None, :]
+    row = program // read_tiles % count
+    token = program // read_tiles // count * TOKENS + tl.arange(0, TOKENS)[:, None]
+    follow_previous_kernel()
+
+    # The squares are a product's diagonal. If a tile also fed plain arithmetic, Triton 3.6 would give it a buffer
+    # too few on Hopper, and overwrite it while the tensor cores still read it.
+    products, squares = tl.zeros([TOKENS, READS], tl.float32), tl.zeros([TOKENS, TOKENS], tl.float32)
+    columns = tl.arange(0, COLUMNS)
+    row_cells, weight_cells = at(rows, (token, row, columns[None, :])), at(weights, (read, columns[:, None]))
+    for first in range(0, HIDDEN, COLUMNS):
+        inside = columns < (COLUMNS if HIDDEN % COLUMNS == 0 else HIDDEN - first)
+        skipped = tl.cast(first, tl.int64)
+        x = tl.load(row_cells + skipped * rows.strides[2], (token < tokens) & inside[None, :], other=0)
+        weight = tl.load(weight_cells + skipped * weights.strides[1], (read < reads) & inside[:, None], other=0)
+        products, squares = _product(x, weight, products), _product(x, tl.trans(x), squares)
+    on_diagonal = tl.arange(0, TOKENS)[:, None] == tl.arange(0, TOKENS)[None, :]
+    products *= tl.rsqrt(tl.sum(tl.where(on_diagonal, squares, 0.0), 1, keep_dims=True) / HIDDEN + eps)
+    store(scores, (token, row, read), products, (token < tokens) & (read < reads))
+
+
+def launch(call: ScoreCall) -> None:
+    (tokens, count, hidden), reads = call.rows.shape, call.score_weights.shape[0]
+    knobs = dict(KNOBS)
+    knobs["COLUMNS"] = knobs["COLUMNS"] * 2 // max(call.rows.element_size(), call.score_weights.element_size())
+    programs = ceil_div(tokens, knobs["TOKENS"]) * count * ceil_div(reads, knobs["READS"])
+    views = view(call.rows), view(call.score_weights), loose_view(call.scores)
+    run(_score_kernel, (programs,), call.rows.device, *views, tokens, count, reads, call.eps, HIDDEN=hidden, **knobs)
