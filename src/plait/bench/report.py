@@ -27,7 +27,7 @@ _TITLES = {
 }
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in (header, rule, *rows)]
@@ -86,7 +86,7 @@ def speedups(rows: Sequence[Row], peers: Sequence[Times]) -> dict[str, tuple[flo
 def _means(title: str, rows: Sequence[Row], peers: Sequence[Times]) -> Iterator[str]:
     if means := speedups(rows, peers):
         cells = [[rival, _ratio(mean), f"{count} of {len(rows)}"] for rival, (mean, count) in means.items()]
-        yield _table([title, "Geometric mean", "Cases"], cells)
+        yield markdown_table([title, "Geometric mean", "Cases"], cells)
 
 
 def _measured(rows: Sequence[Row]) -> Iterator[str]:
@@ -107,7 +107,7 @@ def _measured(rows: Sequence[Row]) -> Iterator[str]:
                 _ratio(_speedup(row, times)),
             ]
         )
-    yield _table(["Case", PLAIT, "Rate", "Floor", "Of floor", "Error", *names, "Against best"], cells)
+    yield markdown_table(["Case", PLAIT, "Rate", "Floor", "Of floor", "Error", *names, "Against best"], cells)
     if timed := [row for row in rows if PLAIT in row.times()]:
         share = geometric_mean(row.floor_us / row.times()[PLAIT] for row in timed)
         backends = ", ".join(sorted({row.contenders[PLAIT].backend for row in timed}))
@@ -132,13 +132,13 @@ def _summary(card: str, rows: Sequence[Row]) -> Iterator[str]:
     ]
     means = [_ratio(speedups(rows, times).get(name, (None, 0))[0]) for _, name, times, _ in columns]
     header = ["Case", PLAIT, *(title for title, *_ in columns), "Floor"]
-    yield _table(header, [*cells, ["**plait against it**", "", *means, ""]])
+    yield markdown_table(header, [*cells, ["**plait against it**", "", *means, ""]])
 
 
 def _accuracy(rows: Sequence[Row]) -> Iterator[str]:
     names = [PLAIT, *_names([row.contenders for row in rows])]
     cells = [[row.case, *(_error(row.contenders.get(name)) for name in names)] for row in rows]
-    yield _table(["Relative error", *(_TITLES.get(name, name) for name in names)], cells)
+    yield markdown_table(["Relative error", *(_TITLES.get(name, name) for name in names)], cells)
 
 
 def _per_token(rows: Sequence[Row]) -> Iterator[str]:
@@ -149,7 +149,7 @@ def _per_token(rows: Sequence[Row]) -> Iterator[str]:
         if len(ns) == 2:
             cells.append([case.name, f"{ns[0]:.1f}", baseline.name, f"{ns[1]:.1f}", f"{ns[0] / ns[1] - 1:+.0%}"])
     if cells:
-        yield _table(["Time per token", "ns", "Baseline", "Baseline's ns", "Change"], cells)
+        yield markdown_table(["Time per token", "ns", "Baseline", "Baseline's ns", "Change"], cells)
 
 
 def _pairs(results: Results, family: str, related: dict[Case, Case]) -> Iterator[tuple[Row, Times]]:
@@ -177,7 +177,9 @@ def _ring_gain(results: Results, family: str) -> Iterator[str]:
         against = _time(peers.get(best)), _ratio(_speedup(row, peers))
         cells.append([row.case, _time(own), _time(plain.get(PLAIT)), gain, best, *against])
     if cells:
-        yield _table(["With a ring", PLAIT, "plait, plain", "Gain", "Best peer", "Its time", "Against it"], cells)
+        yield markdown_table(
+            ["With a ring", PLAIT, "plait, plain", "Gain", "Best peer", "Its time", "Against it"], cells
+        )
 
 
 def _fusion_cost(results: Results, family: str) -> Iterator[str]:
@@ -187,7 +189,7 @@ def _fusion_cost(results: Results, family: str) -> Iterator[str]:
         if PLAIT in bare
     ]
     if cells:
-        yield _table(["Fused step", PLAIT, "Recurrence alone", "Change"], cells)
+        yield markdown_table(["Fused step", PLAIT, "Recurrence alone", "Change"], cells)
 
 
 def _layout_cost(results: Results, family: str) -> Iterator[str]:
@@ -200,13 +202,13 @@ def _layout_cost(results: Results, family: str) -> Iterator[str]:
             speed = row.flops / own / (plain.flops / times[PLAIT])
             cells.append([row.case, _time(own), plain.name, _time(times[PLAIT]), _ratio(speed)])
     if cells:
-        yield _table(["Other layout", PLAIT, "Plain case", "Its time", "Rate against it"], cells)
+        yield markdown_table(["Other layout", PLAIT, "Plain case", "Its time", "Rate against it"], cells)
 
 
 def _host(rows: Sequence[Row]) -> Iterator[str]:
     names = [PLAIT, *_names([row.contenders for row in rows])]
     cells = [[row.case, *(describe(row.contenders.get(name)) for name in names)] for row in rows]
-    yield _table(["Time on the host", *(_TITLES.get(name, name) for name in names)], cells)
+    yield markdown_table(["Time on the host", *(_TITLES.get(name, name) for name in names)], cells)
 
 
 def _scratch(rows: Sequence[Row]) -> Iterator[str]:
@@ -216,7 +218,7 @@ def _scratch(rows: Sequence[Row]) -> Iterator[str]:
         if row.qkv_bytes and (own := row.contenders.get(PLAIT)) and own.scratch_bytes is not None
     ]
     if cells:
-        yield _table(["Scratch memory", "MiB", "Of q, k and v"], cells)
+        yield markdown_table(["Scratch memory", "MiB", "Of q, k and v"], cells)
 
 
 def _problems(rows: Sequence[Row]) -> Iterator[str]:
@@ -237,7 +239,7 @@ def _recorded(card: str, rows: Sequence[Row]) -> Iterator[str]:
             for row, times in zip(rows, peers, strict=True)
             if times
         ]
-        yield _table(["Recorded earlier", *names, "Against best"], cells)
+        yield markdown_table(["Recorded earlier", *names, "Against best"], cells)
         yield from _means("Against recorded", rows, peers)
 
 
@@ -282,7 +284,7 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
             [model, "failed", "-"] if done.seconds is None else [model, f"{done.seconds:.1f}", str(done.kernels)]
             for model, done in results.compile.items()
         ]
-        yield _table(["Model", "Seconds", "Kernels"], cells)
+        yield markdown_table(["Model", "Seconds", "Kernels"], cells)
         yield from (f"- {model} failed: {done.message}" for model, done in results.compile.items() if done.message)
 
 

@@ -27,7 +27,7 @@ from plait.delta.requests import (
 )
 
 
-def _check_slots(
+def check_slots(
     function: str, requests: list[Request], pool: Sized | None, written: bool = True, name: str = "state"
 ) -> None:
     owners: dict[int, int] = {}
@@ -73,7 +73,7 @@ def check_prefill(call: PrefillCall) -> None:
             )
     # An empty request looks at its slot only to take a snapshot of it.
     users = [request for request in requests if request.length or snapshots[request.number] >= 0]
-    _check_slots("delta_prefill", users, call.state, written=call.update_state)
+    check_slots("delta_prefill", users, call.state, written=call.update_state)
 
 
 def _check_cursors(function: str, call: RingCall, requests: list[Request], records: int) -> None:
@@ -92,7 +92,7 @@ def _check_cursors(function: str, call: RingCall, requests: list[Request], recor
 def _check_pool(
     function: str, call: DecodeCall | VerifyCall | CommitCall, requests: list[Request], written: bool = True
 ) -> None:
-    _check_slots(function, requests, call.state, written)
+    check_slots(function, requests, call.state, written)
     if call.ring_d is not None:
         _check_cursors(function, call, requests, call.ring_d.shape[2])
 
@@ -142,11 +142,11 @@ def check_commit(call: CommitCall) -> None:
 
 def check_cursors(call: CursorCall) -> None:
     function, requests = "replay_reset" if call.reset else "replay_advance", slot_requests(call)
-    _check_slots(function, requests, range(call.pool_size), written=not call.reset, name="ring")
+    check_slots(function, requests, range(call.pool_size), written=not call.reset, name="ring")
     if not call.reset:
         _check_cursors(function, call, requests, call.records)
         _check_last(function, call, requests)
 
 
 def check_conv(call: ConvCall) -> None:
-    _check_slots("causal_conv", [request for request in conv_requests(call) if request.length], call.state)
+    check_slots("causal_conv", [request for request in conv_requests(call) if request.length], call.state)

@@ -41,7 +41,7 @@ def check_pool(function: str, pool: Pool | None, lengths: Sequence[int], written
         for number, (length, slot) in enumerate(zip(lengths, slots, strict=True))
         if length and not padding[number]
     ]
-    values._check_slots(function, users, pool.state, written)
+    values.check_slots(function, users, pool.state, written)
     return facts | {"which sequences are padding": padding, "has_state": list(map(bool, flags))}
 
 

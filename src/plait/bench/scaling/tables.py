@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plait.bench.report import _table
+from plait.bench.report import markdown_table
 from plait.bench.scaling.measure import Measured
 from plait.bench.scaling.setting import Setting
 
@@ -70,5 +70,5 @@ def markdown(results: Results, hardware: str) -> str:
     parts = []
     for title, cells in sections.items():
         rows = [{"Model": x.model.name, "GPUs": str(x.cluster.ranks), **cells(x, results[x])} for x in results]
-        parts += [f"### {title}", _table(list(rows[0]), [list(row.values()) for row in rows])]
+        parts += [f"### {title}", markdown_table(list(rows[0]), [list(row.values()) for row in rows])]
     return "\n\n".join(parts)
