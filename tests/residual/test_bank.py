@@ -101,7 +101,10 @@ def test_scores_beyond_the_range_of_exp(backend):
 
 def test_any_strides(backend):
     case = inputs(reads=6, hidden=1100)
-    case |= {"bank": relaid(case["bank"], "outer axes swapped"), "score_weights": relaid(case["score_weights"], "every other")}
+    case |= {
+        "bank": relaid(case["bank"], "outer axes swapped"),
+        "score_weights": relaid(case["score_weights"], "every other"),
+    }
     assert check(case, writes=(5,)) == 1
 
 

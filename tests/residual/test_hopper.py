@@ -5,9 +5,9 @@ import torch
 
 import plait
 from plait import reference
+from plait.core.checks import Dims
 from plait.core.op import record_choices
 from plait.core.trial import why_differs
-from plait.core.checks import Dims
 from plait.residual.checks import checked_call
 from plait.residual.portable import mix as portable
 from plait.residual.samples import mixes_like

@@ -23,7 +23,13 @@ from plait.delta.calls import SNAPSHOT_TOKENS, chunk_count
 from plait.delta.ops import BetaGate
 from plait.delta.options import Gate
 
-__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_attnres", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
+__all__ = [
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_attnres",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
 
 _NO_CONTEXT_PARALLEL = "give each rank whole sequences"
 

@@ -22,7 +22,9 @@ from plait.residual.calls import MOST_PREMIXED_ROWS, PremixCall, ScoreCall
 from plait.residual.checks import check_hidden, checked_call, checked_eps, checked_nvb
 from plait.residual.ops import MIX
 
-_SCORE = Op("residual_score", ScoreCall, writes=("scores",), eager=eager.score, portable="plait.residual.portable.score")
+_SCORE = Op(
+    "residual_score", ScoreCall, writes=("scores",), eager=eager.score, portable="plait.residual.portable.score"
+)
 _PREMIX = Op(
     "residual_premix",
     PremixCall,
@@ -149,9 +151,8 @@ class ResidualBank:
             self._look_ahead()
         premixed, premixed_score = self._ready[0] if self._ready else (None, None)
         writes = number in self._writes
-        weights, results = (self._score_weights[number], norm_weight), (prefix_out, out)
-        options = self._nvb, writes, self._eps, norm_eps
-        out = _read(prefix, self._bank, *weights, premixed, premixed_score, addend, *results, *options)
+        tensors = self._bank, self._score_weights[number], norm_weight, premixed, premixed_score, addend, prefix_out
+        out = _read(prefix, *tensors, out, self._nvb, writes, self._eps, norm_eps)
         self._ready, self._next_read, self._nvb = self._ready[1:], number + 1, self._nvb + writes
         return out
 
@@ -172,7 +173,9 @@ class ResidualBank:
             shape = *self._bank.shape[:2], self._score_weights.shape[0]
             self._scores = self._bank.new_empty(shape, dtype=torch.float32)
         if scored < nvb:
-            _score(self._bank[:, scored:nvb], self._score_weights[first:], self._scores[:, scored:nvb, first:], self._eps)
+            _score(
+                self._bank[:, scored:nvb], self._score_weights[first:], self._scores[:, scored:nvb, first:], self._eps
+            )
             self._scored_rows = nvb
         premixed, scores = _premix(self._bank[:, :nvb], self._scores[:, :nvb, first : first + reads])
         self._ready = list(zip(premixed.unbind(), scores.unbind(), strict=True))

@@ -13,7 +13,12 @@ from plait.compat.sglang._fused_decode import kda_fused_decode, kda_fused_decode
 from plait.compat.sglang._merge import merge_state_triton
 from plait.compat.sglang._norm import rms_norm_gated
 from plait.compat.sglang._recurrent import fused_sigmoid_gating_delta_rule_update
-from plait.compat.sglang._residual import attn_res_fused_direct_ag, attn_res_fused_pull_rs, attn_res_fused_tma, register_comm
+from plait.compat.sglang._residual import (
+    attn_res_fused_direct_ag,
+    attn_res_fused_pull_rs,
+    attn_res_fused_tma,
+    register_comm,
+)
 from plait.compat.sglang._sequences import (
     chunk_gated_delta_rule,
     chunk_kda,

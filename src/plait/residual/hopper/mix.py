@@ -15,20 +15,29 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from plait.core.hopper.primitives import fresh, kernel, reciprocal
+from plait.core.hopper.primitives import kernel, reciprocal
 from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, padded, run
 from plait.core.portable.numerics import LN_2, LOG2_E
-from plait.core.portable.prefetch import prefetch
 from plait.core.portable.views import at
 from plait.residual.calls import ResidualCall
 from plait.residual.hopper.queue import Cursor, allocate_ring, first_cursor, prefetch_token, read_oldest, refill
-from plait.residual.hopper.rows import WARP_COLUMNS, held_back, prefetch_weight, added, load_weight, multiplied, narrowed, scaled, store_row, widened
+from plait.residual.hopper.rows import (
+    WARP_COLUMNS,
+    added,
+    load_weight,
+    multiplied,
+    narrowed,
+    prefetch_weight,
+    scaled,
+    store_row,
+    widened,
+)
 from plait.residual.hopper.sums import block_sums, thread_dot
 from plait.residual.portable.operands import Results, Sources, Weights, operands
 
 _MOST_WARPS = 8
 _ALIGNMENT = 16  # Triton knows that a stride is aligned only if it is a multiple of this many elements
-KNOBS = {"DEPTH": 6, "GAIN": 0, "per": 1, "HINT": 1, "WHINT": 1, "ROLL": 0, "maxnreg": None}
+_DEPTH = 6  # rows in the ring. With 5, steps of two rows and an addend run out of them
 
 
 class Stream(NamedTuple):
@@ -58,10 +67,11 @@ def _refill(stream: Stream, cursor: Cursor, ROWS: gl.constexpr, HIDDEN: gl.const
 
 @gluon.jit
 def _score(stream: Stream, rows: gl.tuple, HIDDEN: gl.constexpr) -> gl.tuple:
-    parts, scores = (), ()
+    parts: gl.tuple = ()
     for row in gl.static_range(len(rows)):
         parts += (thread_dot(rows[row], stream.weight), thread_dot(rows[row], rows[row]))
     sums = block_sums(parts)
+    scores: gl.tuple = ()
     for row in gl.static_range(len(rows)):
         scores += (sums[2 * row] * stream.scale * gl.rsqrt(sums[2 * row + 1] * (1 / HIDDEN) + stream.eps),)
     return scores
@@ -120,7 +130,7 @@ def _first_step(
         own = narrowed(added(summed, widened(own)), stream.ring.dtype)
     if LIVE == 2:
         own = added(own, rows[1])
-    mixed = (widened(own),) + [widened(row) for row in rows[LIVE:]]
+    mixed: gl.tuple = [widened(row) for row in (own,) + rows[LIVE:]]
     scores = _score(stream, mixed[: len(mixed) - len(given)], HIDDEN) + given
     cursor = _refill(stream, cursor, LIVE + FROZEN, HIDDEN)
     if results.prefix is not None:
@@ -139,20 +149,12 @@ def _finish(
     if len(gain) == 0:
         out = scaled(softmax.mix, reciprocal(softmax.total))
     else:
-        out = multiplied(softmax.mix, widened(held_back(gain)))
+        out = multiplied(softmax.mix, widened(gain))
         (squares,) = block_sums((thread_dot(softmax.mix, softmax.mix),))
         out = scaled(out, gl.rsqrt(squares * (1 / HIDDEN) + norm_eps * softmax.total * softmax.total))
     out = narrowed(out, results.outs[0].base.dtype.element_ty)
     for index in gl.static_range(len(results.outs)):
         store_row(results.outs[index], (token,), out, HIDDEN)
-
-
-@gluon.jit
-def _gain(weights, HIDDEN: gl.constexpr):
-    if weights.norm is None:
-        return ()
-    else:
-        return load_weight(weights.norm, HIDDEN)
 
 
 @kernel
@@ -168,29 +170,26 @@ def mix_kernel(
     tokens: int,
     HIDDEN: gl.constexpr,
     DEPTH: gl.constexpr,
-    WHINT: gl.constexpr,
-    ROLL: gl.constexpr,
-    GAIN: gl.constexpr,
-    HINT: gl.constexpr,
 ) -> None:
     ring, cursor = allocate_ring(sources.prefix.base.dtype.element_ty, DEPTH, HIDDEN), first_cursor(sources)
-    if HINT and len(sources.summands) == 0:  # L2 does not hold another GPU's memory
-        if tokens <= HINT * gl.num_programs(0):  # latency rules. In a larger batch, hints slow the stream
+    # With about a token for each block, latency rules. In a larger batch, hints would slow the stream.
+    hurried = tokens <= 3 * gl.num_programs(0) // 2
+    if hurried:
+        if len(sources.summands) == 0:  # L2 does not hold another GPU's memory
             prefetch_token(sources, count, HIDDEN)
-            if WHINT:
-                prefetch_weight(weights.score, HIDDEN)
-                prefetch_weight(weights.factor, HIDDEN)
-                prefetch_weight(weights.norm, HIDDEN)
+        prefetch_weight(weights.score, HIDDEN)
+        prefetch_weight(weights.factor, HIDDEN)
+        prefetch_weight(weights.norm, HIDDEN)
     follow_previous_kernel()
 
-    weight = load_weight(weights.score, HIDDEN)
-    for _slot in range(fresh(gl.to_tensor(DEPTH)) if ROLL else DEPTH):
+    weight, factor = load_weight(weights.score, True, HIDDEN), load_weight(weights.factor, True, HIDDEN)
+    for _slot in range(DEPTH):
         cursor = refill(ring, cursor, sources, tokens, count, HIDDEN)
-    if GAIN == 0:
-        gain = _gain(weights, HIDDEN)
+    # Loaded here, the gain holds up the first step. Loaded for each token, it waits behind the ring's copies.
+    held_gain = load_weight(weights.norm, ~hurried, HIDDEN)
     weight = widened(weight)
     if weights.factor is not None:
-        weight = multiplied(weight, widened(load_weight(weights.factor, HIDDEN)))
+        weight = multiplied(weight, widened(factor))
     stream = Stream(ring, sources, tokens, count, weight, scale * LOG2_E, eps)
     if weights.premixed_score is not None:
         coming_score = gl.load(at(weights.premixed_score, (gl.program_id(0),)))
@@ -212,8 +211,7 @@ def mix_kernel(
                 cursor = _refill(stream, cursor, 2, HIDDEN)
                 _report(results, token, first_row, scores)
                 softmax = _absorb(softmax, pair, scores)
-        if GAIN == 2:
-            gain = _gain(weights, HIDDEN)
+        gain = added(held_gain, load_weight(weights.norm, hurried, HIDDEN))
         _finish(softmax, gain, results, token, norm_eps, HIDDEN)
 
 
@@ -232,6 +230,7 @@ def why_not(call: ResidualCall) -> str | None:
 def launch(call: ResidualCall) -> None:
     (tokens, hidden), device = call.prefix.shape, call.prefix.device
     warps = padded(ceil_div(hidden, WARP_COLUMNS.value))
-    knobs = dict(KNOBS)
-    blocks = min(tokens, describe(device).processors * _MOST_WARPS // warps * knobs.pop("per"))
-    run(mix_kernel, (blocks,), device, *operands(call), tokens, HIDDEN=hidden, num_warps=warps, **knobs)
+    # A premixed row needs no sums, which leaves registers for twice the blocks. They are 2% faster.
+    crowd, options = (1, {}) if call.premixed is None else (2, {"maxnreg": 128})
+    blocks = min(tokens, describe(device).processors * crowd * _MOST_WARPS // warps)
+    run(mix_kernel, (blocks,), device, *operands(call), tokens, HIDDEN=hidden, DEPTH=_DEPTH, num_warps=warps, **options)

@@ -93,9 +93,10 @@ def read_oldest(
     """Waits for these many rows. Each needs a `refill` before the next call."""
     DEPTH: gl.constexpr = ring.shape[0]
     async_copy.wait_group(DEPTH - ROWS)
-    rows = ()
+    rows: gl.tuple = ()
     for ahead in gl.static_range(ROWS):
-        slot, row = ring.index(gl.where(cursor.slot < DEPTH - ahead, ahead, ahead - DEPTH) + cursor.slot), ()
+        slot = ring.index(gl.where(cursor.slot < DEPTH - ahead, ahead, ahead - DEPTH) + cursor.slot)
+        row: gl.tuple = ()
         for tile in gl.static_range(count_tiles(HIDDEN, gl.num_warps())):
             columns = columns_of(tile, HIDDEN)
             row += (slot.slice(tile_start(tile, gl.num_warps()), columns.numel).load(columns.type.layout),)

@@ -44,11 +44,13 @@ def inside(columns: gl.tensor, TILE: gl.constexpr, HIDDEN: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def load_weight(weight: View, HIDDEN: gl.constexpr) -> gl.tuple:
-    row = ()
-    for tile in gl.static_range(count_tiles(HIDDEN, gl.num_warps())):
-        columns = columns_of(tile, HIDDEN)
-        row += (gl.load(at(weight, (columns,)), inside(columns, tile, HIDDEN), other=0),)
+def load_weight(weight: View | None, wanted: gl.tensor, HIDDEN: gl.constexpr) -> gl.tuple:
+    """Zeros unless it is `wanted`, and no tiles if there is no such weight."""
+    row: gl.tuple = ()
+    if weight is not None:
+        for tile in gl.static_range(count_tiles(HIDDEN, gl.num_warps())):
+            columns = columns_of(tile, HIDDEN)
+            row += (gl.load(at(weight, (columns,)), inside(columns, tile, HIDDEN) & wanted, other=0),)
     return row
 
 
@@ -60,13 +62,6 @@ def prefetch_weight(weight: View | None, HIDDEN: gl.constexpr) -> None:
         columns = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0])) * (WARP_COLUMNS // 32)
         cells = at(weight, (gl.minimum(columns, HIDDEN - 1),)).to(gl.int64)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [cells], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def held_back(row: gl.tuple) -> gl.tuple:
-    """The same row. The compiler would convert it before the loop over tokens, and so wait for its load there."""
-    PACK: gl.constexpr = 32 // row[0].dtype.primitive_bitwidth
-    return [gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK) for x in row]
 
 
 @gluon.jit
@@ -93,7 +88,7 @@ def scaled(row: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def added(row: gl.tuple, other: gl.tuple) -> gl.tuple:
-    result = ()
+    result: gl.tuple = ()
     for tile in gl.static_range(len(row)):
         result += (row[tile] + other[tile],)
     return result
@@ -101,7 +96,7 @@ def added(row: gl.tuple, other: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def multiplied(row: gl.tuple, other: gl.tuple) -> gl.tuple:
-    result = ()
+    result: gl.tuple = ()
     for tile in gl.static_range(len(row)):
         result += (row[tile] * other[tile],)
     return result

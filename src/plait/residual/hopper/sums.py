@@ -42,7 +42,8 @@ def _fold(parts: gl.tuple, DISTANCE: gl.constexpr) -> gl.tensor:
         return parts[0]
     else:
         HALF: gl.constexpr = len(parts) // 2
-        upper, folded = column_index(32, _by_lane(gl.num_warps())) & DISTANCE != 0, ()
+        upper = column_index(32, _by_lane(gl.num_warps())) & DISTANCE != 0
+        folded: gl.tuple = ()
         for index in gl.static_range(HALF):
             low, high = parts[index], parts[index + HALF]
             sent = gl.where(upper, low, high)
@@ -57,10 +58,11 @@ def block_sums(parts: gl.tuple) -> gl.tuple:
     WARPS: gl.constexpr = gl.num_warps()
     SUMS: gl.constexpr = _power_of_two(len(parts))
     EVERYWHERE: gl.constexpr = gl.BlockedLayout([WARPS, SUMS], [32, 1], [WARPS, 1], [1, 0])
-    padded, totals = parts, ()
+    padded = parts
     for _ in gl.static_range(SUMS - len(parts)):
         padded += (parts[-1],)
     by_warp = gl.convert_layout(gl.sum(_fold(padded, 16).reshape([WARPS, SUMS, 32 // SUMS]), 2), EVERYWHERE)
+    totals: gl.tuple = ()
     for index in gl.static_range(len(parts)):
         totals += (gl.sum(pick(by_warp, column_index(SUMS, EVERYWHERE) == index, 1), 0),)
     return totals

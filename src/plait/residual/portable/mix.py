@@ -19,9 +19,7 @@ _MAX_HIDDEN = 65536
 
 
 @triton.jit
-def _score(
-    rows: tl.tensor, weight: tl.tensor, scale: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr
-) -> tl.tensor:
+def _score(rows: tl.tensor, weight: tl.tensor, scale: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
     products, squares = tl.split(tl.sum(tl.join(rows * widen(weight), rows * rows), 1))
     return products * scale * tl.rsqrt(squares / HIDDEN + eps)
 

@@ -45,7 +45,9 @@ def operands(call: ResidualCall) -> tuple[object, ...]:
     )
     return (
         Sources(summands, view(call.prefix), view(call.addend), frozen_views),
-        Weights(view(call.score_weight), view(call.score_factor), view(call.norm_weight), loose_view(call.premixed_score)),
+        Weights(
+            view(call.score_weight), view(call.score_factor), view(call.norm_weight), loose_view(call.premixed_score)
+        ),
         Results(outs, view(call.prefix_out), view(call.bank), loose_view(call.scores)),
         count,
         call.nvb if call.write_prefix else -1,

@@ -12,7 +12,7 @@ from plait.core.portable.numerics import exp, widen
 from plait.core.portable.views import View, fetch, load, loose_view, store, view
 from plait.residual.calls import PremixCall
 
-KNOBS = {"COLUMNS": 1024, "num_warps": 4, "AHEAD": 1}
+_STRIP, _WARPS = 512, 2
 _LEAST_ROWS = 4
 _SHARES_TILE = 1024
 
@@ -49,10 +49,10 @@ def _premix_kernel(
     reads: int,
     HIDDEN: tl.constexpr,
     COUNT: tl.constexpr,
-    AHEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The rows stay in registers, so their count is compiled in. Padded to 8, five rows take 15% longer."""
     STRIPS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // STRIPS
     columns = tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)
@@ -60,20 +60,16 @@ def _premix_kernel(
     follow_previous_kernel()
 
     own = shares + token.to(tl.int64) * reads * ROWS
-    frozen, coming = (), ()
+    frozen: tl.tuple = ()
+    coming: tl.tuple = ()  # the next read's shares
     for row in tl.static_range(COUNT):
         frozen += (fetch(rows, (token, row, columns), inside),)
         coming += (tl.load(own + row),)
     frozen = [widen(x) for x in frozen]
     for read in range(reads):
-        if AHEAD:
-            factors, coming = coming, ()
-            for later in tl.static_range(COUNT):
-                coming += (tl.load(own + tl.minimum(read + 1, reads - 1) * ROWS + later),)
-        else:
-            factors = ()
-            for later in tl.static_range(COUNT):
-                factors += (tl.load(own + read * ROWS + later),)
+        factors, coming = coming, ()
+        for later in tl.static_range(COUNT):
+            coming += (tl.load(own + tl.minimum(read + 1, reads - 1) * ROWS + later),)
         mix = frozen[0] * factors[0]
         for later in tl.static_range(1, COUNT):
             mix += frozen[later] * factors[later]
@@ -84,7 +80,8 @@ def launch(call: PremixCall) -> None:
     (tokens, count, hidden), reads, device = call.rows.shape, call.scores.shape[2], call.rows.device
     rows = padded(count, _LEAST_ROWS)
     shares, mixes = call.rows.new_empty(tokens * reads, rows, dtype=torch.float32), _SHARES_TILE // rows
-    arguments = loose_view(call.scores), shares, loose_view(call.premixed_scores), tokens, count, reads
-    run(_shares_kernel, (ceil_div(tokens * reads, mixes),), device, *arguments, ROWS=rows, MIXES=mixes)
-    grid = (tokens * ceil_div(hidden, KNOBS["COLUMNS"]),)
-    run(_premix_kernel, grid, device, view(call.rows), shares, view(call.premixed), reads, HIDDEN=hidden, COUNT=count, ROWS=rows, **KNOBS)
+    softmax = loose_view(call.scores), shares, loose_view(call.premixed_scores), tokens, count, reads
+    run(_shares_kernel, (ceil_div(tokens * reads, mixes),), device, *softmax, ROWS=rows, MIXES=mixes)
+    arguments = view(call.rows), shares, view(call.premixed), reads
+    sizes = {"HIDDEN": hidden, "COUNT": count, "ROWS": rows, "COLUMNS": _STRIP, "num_warps": _WARPS}
+    run(_premix_kernel, (tokens * ceil_div(hidden, _STRIP),), device, *arguments, **sizes)

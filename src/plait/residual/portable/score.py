@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, run
+from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, run
 from plait.core.portable.numerics import dot, dot32, narrow, widen
 from plait.core.portable.views import View, at, loose_view, store, view
 from plait.residual.calls import ScoreCall
 
-KNOBS = {"TOKENS": 64, "READS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 3}
+_TILE = 64  # tokens, and reads
+_STAGE_BYTES = 128  # of each row and weight
 
 
 @triton.jit
@@ -33,20 +34,19 @@ def _score_kernel(
     reads: int,
     eps: float,
     HIDDEN: tl.constexpr,
-    TOKENS: tl.constexpr,
-    READS: tl.constexpr,
+    TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     # Programs that share rows are neighbours, so that all but the first find them in L2.
-    program, read_tiles = tl.program_id(0), tl.cdiv(reads, READS)
-    read = program % read_tiles * READS + tl.arange(0, READS)[None, :]
+    program, read_tiles = tl.program_id(0), tl.cdiv(reads, TILE)
+    read = program % read_tiles * TILE + tl.arange(0, TILE)[None, :]
     row = program // read_tiles % count
-    token = program // read_tiles // count * TOKENS + tl.arange(0, TOKENS)[:, None]
+    token = program // read_tiles // count * TILE + tl.arange(0, TILE)[:, None]
     follow_previous_kernel()
 
     # The squares are a product's diagonal. If a tile also fed plain arithmetic, Triton 3.6 would give it a buffer
     # too few on Hopper, and overwrite it while the tensor cores still read it.
-    products, squares = tl.zeros([TOKENS, READS], tl.float32), tl.zeros([TOKENS, TOKENS], tl.float32)
+    products, squares = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     columns = tl.arange(0, COLUMNS)
     row_cells, weight_cells = at(rows, (token, row, columns[None, :])), at(weights, (read, columns[:, None]))
     for first in range(0, HIDDEN, COLUMNS):
@@ -55,15 +55,22 @@ def _score_kernel(
         x = tl.load(row_cells + skipped * rows.strides[2], (token < tokens) & inside[None, :], other=0)
         weight = tl.load(weight_cells + skipped * weights.strides[1], (read < reads) & inside[:, None], other=0)
         products, squares = _product(x, weight, products), _product(x, tl.trans(x), squares)
-    on_diagonal = tl.arange(0, TOKENS)[:, None] == tl.arange(0, TOKENS)[None, :]
+    on_diagonal = tl.arange(0, TILE)[:, None] == tl.arange(0, TILE)[None, :]
     products *= tl.rsqrt(tl.sum(tl.where(on_diagonal, squares, 0.0), 1, keep_dims=True) / HIDDEN + eps)
     store(scores, (token, row, read), products, (token < tokens) & (read < reads))
 
 
 def launch(call: ScoreCall) -> None:
     (tokens, count, hidden), reads = call.rows.shape, call.score_weights.shape[0]
-    knobs = dict(KNOBS)
-    knobs["COLUMNS"] = knobs["COLUMNS"] * 2 // max(call.rows.element_size(), call.score_weights.element_size())
-    programs = ceil_div(tokens, knobs["TOKENS"]) * count * ceil_div(reads, knobs["READS"])
-    views = view(call.rows), view(call.score_weights), loose_view(call.scores)
-    run(_score_kernel, (programs,), call.rows.device, *views, tokens, count, reads, call.eps, HIDDEN=hidden, **knobs)
+    columns = _STAGE_BYTES // max(call.rows.element_size(), call.score_weights.element_size())
+    run(
+        _score_kernel,
+        (ceil_div(tokens, _TILE) * count * ceil_div(reads, _TILE),),
+        call.rows.device,
+        *(view(call.rows), view(call.score_weights), loose_view(call.scores)),
+        *(tokens, count, reads, call.eps),
+        HIDDEN=hidden,
+        TILE=_TILE,
+        COLUMNS=columns,
+        num_stages=4 if describe(call.rows.device).shared_memory > 128 << 10 else 2,
+    )
