@@ -19,9 +19,12 @@ from triton.backends.compiler import GPUTarget
 
 import plait
 from plait.compat import sglang
+from plait.core.checks import Dims
 from plait.core.portable.launch import describe
 from plait.core.portable.views import View, fetch, loose_view, store, view
 from plait.core.shortcut import forget_shortcuts
+from plait.residual.checks import checked_call
+from plait.residual.ops import MIX
 from plait.softmax.rotary import Rotary, rotate
 
 TARGETS = {  # each with the shared memory that one block may use
@@ -174,6 +177,23 @@ def speculate(key_dim, value_dim, kind, drafts, records=0, requests=2, dtype=tor
         plait.replay_reset(ring, slots)
 
 
+def residual_bank(rows, weights):
+    """The score product and the shared pass, with a read that takes their results."""
+    bank = plait.ResidualBank(empty(64, 8, 7168, dtype=rows), empty(12, 7168, dtype=weights), nvb=8)
+    bank.read(empty(64, 7168, dtype=rows))
+
+
+def residual_spread():
+    """Every option that only the drop-ins and the collectives use, in one kernel."""
+    rows, weight = [empty(2, 2304) for _ in range(7)], empty(2304)
+    call = checked_call(Dims("offline"), rows[0], empty(2, 0, 2304), weight, weight, nvb=0, eps=1e-6)
+    MIX(
+        call._replace(
+            rows=rows[1:4], summands=rows[4:6], copies=rows[6:], score_factor=weight, scores=torch.empty(4, 2)
+        )
+    )
+
+
 def residual(tokens, hidden=7168, dtype=torch.bfloat16):
     prefix, addend, weight = (empty(*rows, hidden, dtype=dtype) for rows in ((tokens,), (tokens,), ()))
     bank = empty(tokens, 8, hidden, dtype=dtype)
@@ -308,6 +328,9 @@ CASES = {
     "residual decode": lambda: residual(1),
     "residual decode fp32": lambda: residual(1, 8192, torch.float32),
     "residual of the widest rows": lambda: residual(2, 65536),
+    "residual bank": lambda: residual_bank(torch.bfloat16, torch.bfloat16),
+    "residual bank, mixed dtypes": lambda: residual_bank(torch.float16, torch.float32),
+    "residual spread": residual_spread,
     "residual prefill": lambda: residual(512),
 }
 

@@ -15,6 +15,9 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import plait
+from plait.core.checks import Dims
+from plait.residual.checks import checked_call
+from plait.residual.ops import MIX
 from tests.core.offline import (
     compiled_later,
     decode_by_slot,
@@ -24,6 +27,8 @@ from tests.core.offline import (
     index,
     latent_decode,
     offline,
+    residual,
+    residual_spread,
     ring_of,
 )
 from tests.core.prologue import races_to_specialise
@@ -77,6 +82,12 @@ def chained_prefill():
         paged(512, 16, torch.float8_e4m3fn, heads=12, width=1024, softcap=30.0, sinks=empty(12), return_lse=True)
 
 
+def premixed_residual():
+    prefix, addend, premixed, weight = empty(2, 7168), empty(2, 7168), empty(2, 7168), empty(7168)
+    call = checked_call(Dims("offline"), prefix, empty(2, 8, 7168), weight, weight, nvb=7, eps=1e-6, addend=addend)
+    MIX(call._replace(premixed=premixed, premixed_score=torch.empty(2), prefix_out=prefix))
+
+
 # A kernel takes long to compile, so the rarer options share a case.
 CASES = {
     "gdn, split": lambda: prefill("gdn", SPLIT),
@@ -95,6 +106,9 @@ CASES = {
     "chained prefill, fp8, every option": chained_prefill,
     "fp8 decode in segments": lambda: paged(1, 16, torch.float8_e4m3fn, num_splits=4),
     "latent decode": lambda: latent_decode(32, num_splits=None),
+    "residual": lambda: residual(512),
+    "premixed residual": premixed_residual,
+    "residual spread": residual_spread,
 }
 
 
@@ -134,10 +148,12 @@ def compiled_after_warm_up(launched):
         prefill("gdn", SPLIT)
         paged(1, 16, width=2)
         paged(512, 16, width=2)
+        residual(3, 512)
 
     def go_on(step):
         prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
         paged([1, 2, 3, 5 * step][step % 4], 16, requests=1 + step % 17, width=2 + 5 * step**2)
+        residual(1 + 5 * step**2, 512)
 
     return compiled_later(launched, warm_up, go_on)
 

@@ -18,7 +18,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import plait
-from plait.compat import sglang
+from plait.compat import fla, sglang
 from plait.core import op, shortcut
 from plait.core.portable import staged
 from plait.core.tape import leaves
@@ -175,6 +175,7 @@ CALLS = {
     "conv": lambda: (plait.causal_conv, (empty(2, 64), empty(64, 4), None, empty(3, 64, 3)), {"slots": index(2)}),
     "norm": lambda: (plait.gated_norm, (empty(2, 4, 32), empty(2, 4, 32), empty(32)), {}),
     "residual": lambda: (plait.attn_residual, (empty(2, 64), empty(2, 4, 64), empty(64)), {"nvb": 2}),
+    "separate rows": lambda: (fla.fused_attnres, (empty(64, 1), [empty(1, 2, 64) for _ in range(3)], empty(64)), {}),
     "split attention": lambda: (
         plait.attention,
         (empty(2, 1, 4, 64), empty(2, 512, 2, 64), empty(2, 512, 2, 64)),

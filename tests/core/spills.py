@@ -18,4 +18,7 @@ SPILLS = {
     "chained prefill, fp8, every option": ([0, 32, 0, 0], [0, 52, 0, 0]),
     "fp8 decode in segments": ([0, 0, 0, 16, 0, 0], [0, 0, 0, 28, 0, 0]),
     "latent decode": ([0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0]),
+    "residual": ([0], [0]),
+    "premixed residual": ([8], [8]),
+    "residual spread": ([4], [4]),
 }

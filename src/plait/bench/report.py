@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from plait.bench.families import BARE, BASELINES, PLAIN, WITHOUT_RING
+from plait.bench.families import BARE, BASELINES, PLAIN, UNSHARED, WITHOUT_RING
 from plait.bench.families.base import Case
 from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
@@ -192,6 +192,16 @@ def _fusion_cost(results: Results, family: str) -> Iterator[str]:
         yield markdown_table(["Fused step", PLAIT, "Recurrence alone", "Change"], cells)
 
 
+def _sharing_gain(results: Results, family: str) -> Iterator[str]:
+    cells = [
+        [row.case, _time(row.times()[PLAIT]), _time(calls[PLAIT]), _ratio(calls[PLAIT] / row.times()[PLAIT])]
+        for row, calls in _pairs(results, family, UNSHARED)
+        if PLAIT in calls
+    ]
+    if cells:
+        yield markdown_table(["Shared passes", PLAIT, "Separate calls", "Gain"], cells)
+
+
 def _layout_cost(results: Results, family: str) -> Iterator[str]:
     """By FLOPs per second, since a packed batch does other work than its dense one."""
     plain_of = {case.name: plain for case, plain in PLAIN.items() if case.family == family}
@@ -275,6 +285,7 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         yield from _per_token(rows)
         yield from _ring_gain(results, family)
         yield from _fusion_cost(results, family)
+        yield from _sharing_gain(results, family)
         yield from _layout_cost(results, family)
         yield from _scratch(rows)
         yield from _problems(rows)

@@ -73,8 +73,8 @@ def bench(
         typer.Argument(
             metavar="[FAMILY]...",
             show_default="all",
-            help="gdn-prefill, kda-prefill, decode, replay, step, verify, host, residual, attention, "
-            "packed-attention, paged-prefill, paged-decode, latent-decode or compile.",
+            help="gdn-prefill, kda-prefill, decode, replay, step, verify, host, residual, residual-forms, "
+            "residual-pass, attention, packed-attention, paged-prefill, paged-decode, latent-decode or compile.",
         ),
     ] = None,
     peers: Annotated[

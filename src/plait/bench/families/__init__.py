@@ -19,7 +19,8 @@ from plait.bench.families.paged import (
 )
 from plait.bench.families.prefill import PrefillCase
 from plait.bench.families.ragged import RaggedCase, RaggedLatentCase
-from plait.bench.families.residual import ResidualCase
+from plait.bench.families.residual import ResidualCase, ResidualFormCase
+from plait.bench.families.residual_pass import ResidualPassCase
 from plait.bench.families.step import StepCase
 from plait.bench.families.verify import VerifyCase
 
@@ -49,6 +50,7 @@ _TREE_OF_8 = (-1, 0, 0, 1, 1, 2, 3, 3)  # 4 deep
 _TREE_OF_16 = (-1, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5, 6, 8, 8, 10, 12)  # 6 deep
 _DRAFTS = [(batch, parents) for parents in (_CHAIN_OF_4, _TREE_OF_8) for batch in (1, 8, 64)] + [(64, _TREE_OF_16)]
 _SINGLE = [DecodeCase(*heads, 1, torch.float32, ring) for ring in (0, _RING) for heads in _HEADS[:2]]
+_RESIDUAL_FORMS: tuple[Literal["plain", "add", "add write"], ...] = ("plain", "add", "add write")
 _GQA = ((16, 2, 256), (32, 8, 128))
 _PACKED = RaggedCase("packed-attention", "mixed causal", 16, 2, 256, MIXED, MIXED)
 _PAGED_PREFILLS = {  # each with the same work unpaged
@@ -97,6 +99,9 @@ CASES: tuple[Case, ...] = (
     *(HostCase(case) for case in _SINGLE),
     *(HostCase(StepCase(case)) for case in _SINGLE),
     *(ResidualCase(tokens, nvb) for tokens in (1, 64, 4096) for nvb in (1, 4, 8)),
+    *(ResidualFormCase(4096, nvb, form=form) for form in _RESIDUAL_FORMS for nvb in (*range(1, 9), 16)),
+    *(ResidualFormCase(tokens, nvb, form="separate") for tokens in (1, 64, 4096) for nvb in (1, 4, 8)),
+    *(ResidualPassCase(tokens, shared) for tokens in (1, 64, 512, 4096) for shared in (False, True)),
     *(
         AttentionCase(*heads, batch, length, causal)
         for heads in ((16, 2, 256, 256), (32, 8, 128, 128), (32, 32, 192, 128))
@@ -141,6 +146,10 @@ WITHOUT_RING: dict[Case, Case] = {
 }
 # For each fused step, its recurrence alone.
 BARE: dict[Case, Case] = {case: case.bare for case in CASES if isinstance(case, StepCase)}
+# For each pass with a ResidualBank, the same reads as separate calls.
+UNSHARED: dict[Case, Case] = {
+    case: replace(case, shared=False) for case in CASES if isinstance(case, ResidualPassCase) and case.shared
+}
 # For attention on other layouts, the plain case whose rate it should come near or pass.
 PLAIN: dict[Case, Case] = {_PACKED: AttentionCase(16, 2, 256, 256, 8, 2048, True)}
 PLAIN.update([*_PAGED_PREFILLS.items(), *((case, _FULL_DECODE) for case in _SAME_KEYS)])

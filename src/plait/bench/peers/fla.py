@@ -39,11 +39,7 @@ def kda_prefill(case: PrefillCase, x: PrefillInputs) -> Step:
 
 def residual(case: ResidualCase, x: ResidualInputs, gluon: bool = False) -> Step:
     mix, ones = _ops("attnres", gluon).fused_attnres, torch.ones_like(x.score_weight)
-    # FLA keeps each row in a tensor of its own, so the copies are not timed.
-    rows = [
-        [*(bank[:, row].contiguous() for row in range(case.nvb)), prefix]
-        for prefix, bank in zip(x.prefixes, x.banks, strict=True)
-    ]
+    rows = x.separate_rows(case.nvb)
     return lambda layer: mix(x.score_weight, rows[layer], ones, x.norm_weight, case.eps)
 
 

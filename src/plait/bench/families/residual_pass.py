@@ -1,0 +1,124 @@
+"""Every attention residual of one forward pass, by default Kimi K3's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import plait
+from plait.bench.families.base import Case, Random, Sample, Step, spread
+from plait.reference import residual as reference
+
+_SUBLAYERS = 7  # outputs that take turns, since one for each read would not fit a small card
+_CHECKED_EVERY = 11  # reads. It shares no factor with a block's reads, so it meets every kind
+
+Reader = Callable[..., Tensor]  # (the read's number, prefix, *, addend, prefix_out, out)
+
+
+class PassInputs(NamedTuple):
+    sublayers: list[Tensor]  # each [tokens, hidden]. The first also stands for the embeddings
+    score_weights: Tensor  # [reads, hidden], like the norms'
+    norm_weights: Tensor
+    bank: Tensor
+    prefix: Tensor
+    checked: Tensor  # [some reads, tokens, hidden]
+    out: Tensor  # of the other reads
+
+
+@dataclass(frozen=True)
+class ResidualPassCase(Case[PassInputs]):
+    """With a `ResidualBank` if the reads are `shared`, and otherwise with a call for each. A step returns `checked`."""
+
+    tokens: int
+    shared: bool
+    depth: int = 93
+    block: int = 12
+    hidden: int = 7168
+    eps: float = 1e-5
+
+    @property
+    def family(self) -> str:
+        return "residual-pass"
+
+    @property
+    def name(self) -> str:
+        return f"T{self.tokens} {'bank' if self.shared else 'calls'}"
+
+    @property
+    def reads(self) -> int:
+        return 2 * self.depth + 1
+
+    @property
+    def writes(self) -> range:
+        return range(0, 2 * self.depth, 2 * self.block)
+
+    def _nvb(self, read: int) -> int:
+        return sum(write < read for write in self.writes)
+
+    def _restarts(self, read: int) -> bool:
+        """Whether the prefix is one tensor, with nothing to add."""
+        return read == 0 or read - 1 in self.writes
+
+    @property
+    def nbytes(self) -> int:
+        """Of separate calls, which is the floor that sharing goes below. A sum goes to the prefix or to the bank."""
+        rows = sum(self._nvb(read) + (2 if self._restarts(read) else 4) for read in range(self.reads)) + 1
+        return rows * self.tokens * self.hidden * 2
+
+    def inputs(self, device: str) -> PassInputs:
+        normal, rows = Random(device).normal, (self.tokens, self.hidden)
+        return PassInputs(
+            sublayers=[normal(*rows) for _ in range(_SUBLAYERS)],
+            score_weights=normal(self.reads, self.hidden) * 0.02,
+            norm_weights=normal(self.reads, self.hidden),
+            bank=normal(self.tokens, len(self.writes), self.hidden),
+            prefix=normal(*rows),
+            checked=normal(len(range(0, self.reads, _CHECKED_EVERY)), *rows),
+            out=normal(*rows),
+        )
+
+    def _forward(self, x: PassInputs, reader: Reader) -> Tensor:
+        for read in range(self.reads):
+            latest = x.sublayers[read % _SUBLAYERS]
+            out = x.out if read % _CHECKED_EVERY else x.checked[read // _CHECKED_EVERY]
+            if self._restarts(read):
+                prefix = latest
+                reader(read, prefix, out=out)
+            else:
+                reader(read, prefix, addend=latest, prefix_out=None if read in self.writes else x.prefix, out=out)
+                prefix = x.prefix
+        return x.checked
+
+    def _calls(self, x: PassInputs, function: Callable[..., Tensor]) -> Reader:
+        def reader(read: int, prefix: Tensor, **tensors: Any) -> Tensor:
+            options = {"nvb": self._nvb(read), "eps": self.eps, "write_prefix": read in self.writes}
+            return function(prefix, x.bank, x.score_weights[read], x.norm_weights[read], **options, **tensors)
+
+        return reader
+
+    def _bank(self, x: PassInputs) -> Reader:
+        bank = plait.ResidualBank(x.bank, x.score_weights, writes=self.writes, eps=self.eps)
+        return lambda read, prefix, **tensors: bank.read(prefix, x.norm_weights[read], **tensors)
+
+    def plait_step(self, x: PassInputs) -> Step:
+        return lambda layer: self._forward(x, self._bank(x) if self.shared else self._calls(x, plait.attn_residual))
+
+    def expected(self, x: PassInputs, layer: int) -> Sample:
+        some = spread(self.tokens)
+        x = x._replace(
+            sublayers=[rows[some] for rows in x.sublayers],
+            bank=x.bank[some],
+            prefix=x.prefix[some],
+            checked=x.checked[:, some].to(torch.float64),
+            out=x.out[some],
+        )
+        calls = self._calls(x, lambda *tensors, out, **options: out.copy_(reference.attn_residual(*tensors, **options)))
+        return self._by_read(self._forward(x, calls))
+
+    def sample(self, x: PassInputs, layer: int, result: Tensor) -> Sample:
+        return self._by_read(result[:, spread(self.tokens)])
+
+    def _by_read(self, checked: Tensor) -> Sample:
+        return {f"read {place * _CHECKED_EVERY}": out for place, out in enumerate(checked)}
