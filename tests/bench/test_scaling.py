@@ -62,7 +62,9 @@ def test_a_wrong_result_is_left_out_and_makes_the_exit_non_zero(small_run, monke
     monkeypatch.setattr("plait.distributed.delta.stages._correct", lambda call: None)
     result = CliRunner().invoke(app, ["--match", "GDN"])
     assert (result.exit_code, result.stdout) == (1, "")
-    assert "Tiny GDN on 4 GPUs failed: WrongResult: piece 2 has a relative error" in result.stderr
+    assert "Tiny GDN on 4 GPUs, delta failed: WrongResult: piece 2 has a relative error" in result.stderr
+    assert "Tiny GDN on 4 GPUs, conv: convolution 2 ms; error " in result.stderr
+    assert "attention on torch, merge_attention on torch" in result.stderr
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "timing needs a GPU"), (["--match", "K4"], "no model has")])

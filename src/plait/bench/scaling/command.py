@@ -8,10 +8,11 @@ import typer
 
 from plait.bench.peers import installed_versions
 from plait.bench.runner import summarize
-from plait.bench.scaling.measure import compile_together, measure
+from plait.bench.scaling.measure import Measured, compile_together, measure
 from plait.bench.scaling.mixers import MIXERS
 from plait.bench.scaling.setting import CLUSTERS, MODELS, TOKENS, Setting
 from plait.bench.scaling.tables import Results, markdown
+from plait.core.op import record_choices
 
 
 def _refuse(message: str) -> NoReturn:
@@ -27,17 +28,28 @@ def _gpu() -> tuple[str, str]:
     return "cuda", f"{torch.cuda.get_device_name()} (PyTorch {torch.__version__}, Triton {triton})"
 
 
+def _measure_aloud(mixer: str, setting: Setting) -> Measured | None:
+    """Reports at once, so that a later failure or interruption loses no figure. The backends show a fallback."""
+    label = f"{setting.model.name} on {setting.cluster.ranks} GPUs, {mixer}"
+    try:
+        with record_choices() as choices:
+            measured = measure(mixer, setting)
+    except Exception as error:
+        typer.echo(f"{label} failed: {summarize(f'{type(error).__name__}: {error}')}", err=True)
+        return None
+    times = ", ".join(f"{part} {ms:.4g} ms" for part, ms in measured.ms.items())
+    backends = ", ".join(dict.fromkeys(f"{choice.op} on {choice.backend}" for choice in choices))
+    typer.echo(f"{label}: {times}; error {measured.error:.1e}; {backends}", err=True)
+    return measured
+
+
 def _measure_all(settings: Sequence[Setting]) -> Results:
     """Leaves out a setting that fails, such as one that does not fit the GPU."""
     results = {}
     for setting in settings:
-        label = f"{setting.model.name} on {setting.cluster.ranks} GPUs"
-        try:
-            results[setting] = {mixer: measure(mixer, setting) for mixer in MIXERS}
-        except Exception as error:
-            typer.echo(f"{label} failed: {summarize(f'{type(error).__name__}: {error}')}", err=True)
-        else:
-            typer.echo(f"{label}: checked and timed", err=True)
+        mixers = {mixer: measured for mixer in MIXERS if (measured := _measure_aloud(mixer, setting))}
+        if len(mixers) == len(MIXERS):
+            results[setting] = mixers
     return results
 
 
