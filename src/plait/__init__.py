@@ -1,5 +1,8 @@
 """Inference kernels for hybrid LLMs: softmax attention, the gated delta rule and attention residuals."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from plait.core.backend import batch_invariant, use_backend
 from plait.core.errors import BackendError, FallbackWarning, InputError
 from plait.delta.conv import causal_conv
@@ -40,3 +43,13 @@ __all__ = [
     "replay_reset",
     "use_backend",
 ]
+
+if TYPE_CHECKING:
+    from plait import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        """`plait.distributed` loads on first use, so that a program for one GPU does not wait for it."""
+        if name == "distributed":
+            return importlib.import_module("plait.distributed")
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from tests.delta import cases
 from tests.distributed import sharded
 from tests.distributed.ranks import GROUPS
 from tests.distributed.sharded import check, dirtied, without
-from tests.support import randn
+from tests.support import DEVICE, randn
 
 LENGTHS = [2, 0, 41, 1, 7, 5, 9]
 SLOTS = [4, 5, 8, 0, -1, 1, 2]
@@ -84,6 +84,16 @@ def with_option(group, option):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(ranks, option):
     ranks.run(3, with_option, option)
+
+
+def under_autocast(group):
+    case = cases.conv_case([9], dtype=torch.float16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        check(group, case | {"state": case["state"].half()}, "contiguous")
+
+
+def test_autocast_to_another_dtype_changes_nothing(ranks):
+    ranks.run(2, under_autocast)
 
 
 def slot_out_of_range(group):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import plait
+from plait import distributed
 from plait.distributed import Sharding, ring_attention, transport
 from plait.distributed.ring import accumulator
 from plait.softmax.ops import SignedWindow
@@ -118,16 +120,30 @@ def assert_fails(function, call):
         call()
 
 
+def other_calls(group):
+    """By the name that their errors start with."""
+    sharding, x, rows = Sharding([16], group=group), randn(1, 4, 1, 16), randn(4, 16)
+    gates, mix = randn(1, 4, 1).sigmoid(), (randn(4, 1, 16), randn(16))
+    calls = {
+        "distributed.delta_prefill": partial(distributed.delta_prefill, x, x, x, -gates, gates, sharding=sharding),
+        "distributed.causal_conv": partial(distributed.causal_conv, rows, randn(16, 4), sharding=sharding),
+    }
+    for function, first in (("attn_residual_all_gather", rows), ("attn_residual_reduce_scatter", randn(16, 16))):
+        calls[function] = partial(getattr(distributed, function), first, *mix, nvb=1, group=group)
+    return calls
+
+
 def stalls(group):
-    own, out = activations(1, 4), randn(2)
+    own = activations(1, 4)
     for function, call in [
         ("ring_attention", lambda short: ring_attention(**own, sharding=Sharding([16], group=short))),
         ("ring_attention", lambda short: ring_attention(**own, group=short)),
-        ("test", lambda short: transport.reduce_scatter(out, randn(8), short, function="test")),
+        *((name, lambda short, name=name: other_calls(short)[name]()) for name in other_calls(group)),
     ]:
         short = impatient(group)
         if group.rank() != 2:
-            assert_fails(function, lambda call=call, short=short: call(short))
+            with plait.use_backend("torch"):  # nothing compiles
+                assert_fails(function, partial(call, short))
         dist.barrier(group)  # rank 2 waits here, alive, until the others have given up
         dist.destroy_process_group(short)
 
@@ -144,6 +160,9 @@ def dies(group):
     with mock.patch.object(accumulator, "attention", attention):
         assert_fails("ring_attention", lambda: [ring_attention(**own, sharding=sharding) for _ in range(2)])
     assert_fails("Sharding.unshard", lambda: sharding.unshard(randn(4)))
+    with plait.use_backend("torch"):
+        for function, call in other_calls(short).items():
+            assert_fails(function, call)
     return "failed cleanly"
 
 

@@ -76,7 +76,7 @@ def round_trips(group):
     for nothing in ([], [0]):
         sharding = Sharding(nothing, group=group, layout="zigzag")
         assert sharding.unshard(sharding.shard(randn(0, 3))).shape == (0, 3)
-    assert infer_sharding("test", uneven[rank], group) == Sharding([total], group=group, sizes=uneven)
+    assert infer_sharding("test", randn(1, uneven[rank]), group) == Sharding([total], group=group, sizes=uneven)
 
 
 @pytest.mark.parametrize("size", GROUPS)

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,8 +15,7 @@ NAMED = {"function": "test"}
 
 
 def collectives(group):
-    rank, size = transport.rank_and_size(group, **NAMED)
-    assert (rank, size) == (dist.get_rank(group), dist.get_world_size(group))
+    rank, size = group.rank(), group.size()
     whole = randn(size, size * 3, 10)[..., ::2]
 
     for out in (randn(size, size * 3, 5), randn(size, size * 3, 10)[..., ::2]):
@@ -31,11 +34,11 @@ def collectives(group):
     transport.all_to_all(out, whole[rank, : sum(counts)], group, out_splits=[rank] * size, in_splits=counts, **NAMED)
     assert torch.equal(out, whole[:, sum(counts[:rank]) : sum(counts[: rank + 1])].flatten(0, 1))
 
-    assert transport.gather_text("é" * rank, group, **NAMED) == ["é" * other for other in range(size)]
+    assert transport.gather_text("é" * rank, whole, group, **NAMED) == ["é" * other for other in range(size)]
 
 
 def neighbours(group):
-    rank, size = transport.rank_and_size(group, **NAMED)
+    rank, size = group.rank(), group.size()
     after, before = (rank + 1) % size, (rank - 1) % size
     first, second = randn(size, 4, 6), randn(size, 7).to(torch.float8_e4m3fn)
     landings = randn(6, 4).T, second.new_empty(0), second.new_empty(7)
@@ -67,6 +70,29 @@ def wrong_groups(group):
 
 def test_a_group_must_hold_this_process(ranks):
     ranks.run(2, wrong_groups)
+
+
+def test_metadata_goes_by_the_tensors_gpu_and_not_the_current_one(monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    second, third = torch.device("cuda", 1), torch.device("cuda", 2)
+    bound, unbound = (mock.Mock(bound_device_id=device) for device in (third, None))
+    assert transport._metadata_device(mock.Mock(torch.Tensor, device=second), unbound) == second
+    for mistake in (None, torch.zeros(1, device="cpu")):
+        assert transport._metadata_device(mistake, bound) == third
+        assert transport._metadata_device(mistake, unbound) == torch.device("cuda")
+
+
+_FIRST_USE = """
+import sys, torch, plait
+assert "plait.distributed" not in sys.modules and not hasattr(plait, "undistributed")
+del torch.distributed.Work  # as in a PyTorch that was built without torch.distributed
+sys.modules["torch.distributed.constants"] = None
+plait.distributed.ring_attention
+"""
+
+
+def test_the_module_loads_on_first_use():
+    subprocess.run([sys.executable, "-c", _FIRST_USE], check=True)
 
 
 def host_tensors(group):

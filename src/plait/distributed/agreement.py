@@ -41,10 +41,10 @@ def _holders(values: Sequence[str | None]) -> dict[str, str]:
     return {value: f"rank{'s' * (len(its) > 1)} {', '.join(its)}" for value, its in ranks.items()}
 
 
-def _compare(function: str, group: ProcessGroup, facts: dict[str, object], error: InputError | None) -> None:
+def _compare(function: str, group: ProcessGroup, x: object, facts: dict[str, object], error: InputError | None) -> None:
     described = {"the function": function} | {name: _describe(value) for name, value in facts.items()}
     own = json.dumps([error and str(error).removeprefix(f"{function}: "), described])
-    errors, reports = zip(*map(json.loads, transport.gather_text(own, group, function=function)), strict=True)
+    errors, reports = zip(*map(json.loads, transport.gather_text(own, x, group, function=function)), strict=True)
     if failures := _holders(errors):
         problems = "; ".join(f"on {ranks}, {problem}" for problem, ranks in failures.items())
         raise InputError(f"{function}: {problems}") from error
@@ -56,11 +56,12 @@ def _compare(function: str, group: ProcessGroup, facts: dict[str, object], error
 
 
 @contextmanager
-def agreement(function: str, group: ProcessGroup | None) -> Iterator[dict[str, object]]:
+def agreement(function: str, group: ProcessGroup | None, x: object) -> Iterator[dict[str, object]]:
     """Goes around a function's local checks, and yields a dict for them to fill with what the ranks must agree on.
 
-    Values are compared by their `repr`, and tensors by their elements, so keep those small. The body must not
-    communicate. Without PLAIT_CHECK, or while a CUDA graph is captured, nothing is compared and nothing travels.
+    x is the function's first tensor, not yet checked, and says which GPU is this rank's. Values are compared by their
+    `repr`, and tensors by their elements, so keep those small. The body must not communicate. Without PLAIT_CHECK, or
+    while a CUDA graph is captured, nothing is compared and nothing travels.
     """
     group = transport.resolve(group, function=function)
     facts: dict[str, object] = {}
@@ -70,6 +71,6 @@ def agreement(function: str, group: ProcessGroup | None) -> Iterator[dict[str, o
     try:
         yield facts
     except InputError as error:
-        _compare(function, group, {}, error)
+        _compare(function, group, x, {}, error)
         raise
-    _compare(function, group, facts, None)
+    _compare(function, group, x, facts, None)

@@ -34,7 +34,8 @@ def convolve(plan: HaloPlan, x: Tensor, received: Tensor, pool: Pool | None, opt
         states, slots, resumes = look_up(pool, requests)
         past = states[:, :, states.shape[2] - plan.halo :].mT.where(resumes[:, None, None], 0)
     dtype = torch.promote_types(x.dtype, past.dtype)
-    halos = torch.cat([received.to(dtype), past.flatten(0, 1).to(dtype)])[plan.windows].mT
+    with torch.autocast(x.device.type, enabled=False):  # whose `cat` refuses the other 16-bit dtype
+        halos = torch.cat([received.to(dtype), past.flatten(0, 1).to(dtype)])[plan.windows].mT
     out = conv.causal_conv(x, state=halos, cu_seqlens=requests.cu_seqlens, slots=slots, **options)
     if pool is not None and len(plan.tails):
         # A sequence's last inputs leave in its slot what all of them would.
@@ -65,7 +66,7 @@ def causal_conv(
     on one device. Only the few inputs before each piece and at each sequence's end travel, in one round.
     """
     group = group_of(_FUNCTION, group, sharding)
-    with agreement(_FUNCTION, group) as facts:
+    with agreement(_FUNCTION, group, x) as facts:
         dims = Dims(_FUNCTION)
         packed = dims.rank("x", x) == 2
         dims.check("x", x, "tokens channels" if packed else "batch tokens channels")
@@ -94,7 +95,7 @@ def causal_conv(
         facts |= {"activation": activation} | check_pool(_FUNCTION, pool, lengths, written=True)
         facts["the history of state"] = history
 
-    sharding = infer_sharding(_FUNCTION, dims["tokens"], group) if sharding is None else sharding
+    sharding = infer_sharding(_FUNCTION, x, group) if sharding is None else sharding
     requests, halo = requests_of(sharding, rows, x.device), dims["width"] - 1
     plan = cached(sharding, ("halo", requests, halo, history), lambda: HaloPlan(requests, halo, history))
     arranged = requests.arrange(x[None] if packed else x)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.constants import default_pg_timeout
 
 from plait.core.checks import fail
+from plait.distributed.transport import timeout_of
 
 _FIX = "allocate it with torch.distributed._symmetric_memory.empty on every rank, or turn peer_buffers off"
 _LONGEST_WAIT = 2**31 - 1  # milliseconds
@@ -25,12 +25,6 @@ def check_shareable(function: str, name: str, x: Tensor) -> None:
         fail(function, problem, _FIX)
 
 
-def _timeout(group: ProcessGroup, x: Tensor) -> timedelta:
-    """PyTorch has no public way to ask."""
-    backend: Any = group._get_backend(x.device)
-    return getattr(getattr(backend, "options", None), "_timeout", default_pg_timeout)
-
-
 def find_peers(function: str, name: str, x: Tensor, group: ProcessGroup) -> Peers:
     """The first call on an allocation is a collective that waits on the host. x may be part of one."""
     from torch.distributed import _symmetric_memory as symmetric
@@ -40,5 +34,5 @@ def find_peers(function: str, name: str, x: Tensor, group: ProcessGroup) -> Peer
         fail(function, f"{name} is not in symmetric memory, which peer_buffers needs", _FIX)
     offset = (x.data_ptr() - handle.get_buffer(group.rank(), (1,), x.dtype).data_ptr()) // x.element_size()
     buffers = [handle.get_buffer(rank, x.shape, x.dtype, offset) for rank in range(group.size())]
-    milliseconds = min(_timeout(group, x) // timedelta(milliseconds=1), _LONGEST_WAIT)
+    milliseconds = min(timeout_of(group, x.device) // timedelta(milliseconds=1), _LONGEST_WAIT)
     return Peers(buffers, lambda: handle.barrier(timeout_ms=milliseconds))

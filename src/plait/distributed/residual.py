@@ -1,4 +1,4 @@
-"""Attention residuals beside the collectives of sequence parallelism. Rank r owns tokens [r T, (r + 1) T) and their bank."""
+"""Attention residuals beside sequence parallelism's collectives. Rank r owns tokens [r T, (r + 1) T) and their bank."""
 
 from typing import Any
 
@@ -96,7 +96,7 @@ def attn_residual_reduce_scatter(
     """
     function, direct = "attn_residual_reduce_scatter", _is_direct(peer_buffers)
     group = transport.resolve(group, function=function)
-    with agreement(function, group) as facts:
+    with agreement(function, group, partial) as facts:
         dims = Dims(function)
         own = _own_tokens(dims, "partial", partial, bank, group)
         prefix_out = partial.new_empty(dims["tokens"], dims["hidden"]) if prefix_out is None else prefix_out
@@ -152,7 +152,7 @@ def attn_residual_all_gather(
     """
     function, direct = "attn_residual_all_gather", _is_direct(peer_buffers)
     group = transport.resolve(group, function=function)
-    with agreement(function, group) as facts:
+    with agreement(function, group, prefix) as facts:
         dims = Dims(function)
         dims.check("prefix", prefix, "tokens hidden", fix="flatten the axes before the last into one")
         if out is None and direct:

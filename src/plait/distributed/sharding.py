@@ -160,7 +160,7 @@ class Sharding:
     def unshard(self, x: Tensor, dim: int = 0) -> Tensor:
         """The whole batch, on every rank, from each one's part x with tokens along `dim`. All ranks must call it."""
         function = "Sharding.unshard"
-        with agreement(function, self.group) as facts:
+        with agreement(function, self.group, x) as facts:
             dim = _token_axis(function, x, dim, self.sizes[self.rank], f"rank {self.rank}")
             transport.wire_device(x.device, self.group, function=function)
             rows = x.movedim(dim, 0)
@@ -217,7 +217,7 @@ def check_shard(function: str, name: str, x: Tensor, packed: bool, group: Proces
         )
 
 
-def infer_sharding(function: str, tokens: int, group: ProcessGroup) -> Sharding:
-    """That of dense contiguous shards, of which this rank's has so many tokens. The ranks exchange their sizes."""
-    sizes = [size for (size,) in transport.gather_ints([tokens], group, function=function)]
+def infer_sharding(function: str, x: Tensor, group: ProcessGroup) -> Sharding:
+    """That of dense contiguous shards, given this rank's x [batch, tokens, ...]. The ranks exchange their sizes."""
+    sizes = [size for (size,) in transport.gather_ints([x.shape[1]], x, group, function=function)]
     return Sharding([sum(sizes)], group=group, sizes=sizes)

@@ -8,7 +8,7 @@ an error names.
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -23,6 +23,7 @@ from plait.core.checks import fail
 Message = tuple[int, Tensor]  # the other rank, and what goes to it or comes from it
 
 _HOST = torch.device("cpu")
+_USUAL_TIMEOUT = timedelta(minutes=30)  # PyTorch's
 _connected: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
@@ -51,9 +52,9 @@ def resolve(group: ProcessGroup | None, *, function: str) -> ProcessGroup:
     return resolved
 
 
-def rank_and_size(group: ProcessGroup | None, *, function: str) -> tuple[int, int]:
-    group = resolve(group, function=function)
-    return group.rank(), group.size()
+def timeout_of(group: ProcessGroup, device: torch.device) -> timedelta:
+    """PyTorch has no public way to ask."""
+    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", _USUAL_TIMEOUT)
 
 
 def _backends(group: ProcessGroup | None) -> dict[str, str]:
@@ -75,9 +76,14 @@ def wire_device(device: torch.device, group: ProcessGroup | None, *, function: s
     return _HOST
 
 
-def _metadata_device(group: ProcessGroup | None) -> torch.device:
+def _metadata_device(beside: object, group: ProcessGroup) -> torch.device:
+    """The current GPU is the last resort: it may be the same on all ranks, which NCCL refuses or hangs on."""
     backends = _backends(group)
-    return _HOST if _HOST.type in backends else torch.device(next(iter(backends)))
+    if _HOST.type in backends:
+        return _HOST
+    if isinstance(beside, Tensor) and beside.device.type in backends:
+        return beside.device
+    return group.bound_device_id or torch.device(next(iter(backends)))
 
 
 @contextmanager
@@ -164,19 +170,23 @@ def reduce_scatter(out: Tensor, x: Tensor, group: ProcessGroup | None, *, functi
     _deliver(out, landing)
 
 
-def gather_ints(values: Sequence[int], group: ProcessGroup | None, *, function: str) -> list[list[int]]:
-    """Each rank's values, which are equally many. It waits for the device if the group has no backend for the CPU."""
-    own = torch.tensor(values, dtype=torch.int64, device=_metadata_device(group))
+def gather_ints(values: Sequence[int], beside: object, group: ProcessGroup, *, function: str) -> list[list[int]]:
+    """Each rank's values, which are equally many.
+
+    If the group has no backend for the CPU, they go by the device of `beside`, an argument of the call that should be
+    a tensor, and the host waits for it.
+    """
+    own = torch.tensor(values, dtype=torch.int64, device=_metadata_device(beside, group))
     gathered = own.new_empty(dist.get_world_size(group), len(values))
     all_gather(gathered, own, group, function=function)
     return gathered.tolist()
 
 
-def gather_text(text: str, group: ProcessGroup | None, *, function: str) -> list[str]:
+def gather_text(text: str, beside: object, group: ProcessGroup, *, function: str) -> list[str]:
     """Each rank's text, as `gather_ints` would."""
     encoded = text.encode()
-    sizes = [size for (size,) in gather_ints([len(encoded)], group, function=function)]
-    rows = gather_ints(list(encoded.ljust(max(sizes))), group, function=function)
+    sizes = [size for (size,) in gather_ints([len(encoded)], beside, group, function=function)]
+    rows = gather_ints(list(encoded.ljust(max(sizes))), beside, group, function=function)
     return [bytes(row[:size]).decode() for row, size in zip(rows, sizes, strict=True)]
 
 
@@ -188,7 +198,7 @@ class Transfer:
     doing: str
     group: ProcessGroup
     timeout: timedelta
-    works: list[dist.Work]
+    works: list["dist.Work"]  # which a PyTorch without torch.distributed lacks
     outgoing: list[Message]  # which may be copies that nothing else keeps
     landings: list[tuple[Tensor, Tensor]]
 
@@ -204,8 +214,7 @@ class Transfer:
 
 def _wait_limit(group: ProcessGroup, wire: torch.device) -> timedelta:
     """Gloo's sends and receives miss a timeout that is set after the group is made. Any limit makes NCCL's block."""
-    options = getattr(group._get_backend(wire), "options", None) if wire == _HOST else None
-    return getattr(options, "_timeout", timedelta(0))  # which leaves it to the backend
+    return timeout_of(group, wire) if wire == _HOST else timedelta(0)  # which leaves it to the backend
 
 
 def _connect(group: ProcessGroup, wire: torch.device, function: str) -> None:
@@ -236,7 +245,8 @@ def exchange(
     operations = [dist.P2POp(dist.irecv, _bytes(x), group=group, group_peer=peer) for peer, _, x in incoming]
     operations += [dist.P2POp(dist.isend, _bytes(x), group=group, group_peer=peer) for peer, x in outgoing]
     doing = f"exchanging with ranks {sorted({operation.group_peer for operation in operations})}"
-    with _naming_failures(function, doing, group):
+    on_wire = torch.cuda.device(wire) if wire.type == "cuda" else nullcontext()  # or NCCL's batch may hang
+    with on_wire, _naming_failures(function, doing, group):
         works = dist.batch_isend_irecv(operations) if operations else []
     landings = [(out, landing) for _, out, landing in incoming]
     return Transfer(function, doing, group, _wait_limit(group, wire), works, outgoing, landings)

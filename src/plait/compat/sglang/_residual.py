@@ -68,7 +68,7 @@ def register_comm(comm: Any) -> None:
     The latter stands for SGLang's attention TP group, or outside SGLang for the default group.
     """
     size = comm.size() if isinstance(comm, ProcessGroup) else getattr(comm, "world_size", None)
-    if not is_int(size):
+    if size is None or not is_int(size):
         problem = f"comm must be a ProcessGroup or have a world_size, got {type(comm).__name__}"
         fail_as(TypeError, "register_comm", problem, "pass the group of the ranks that share the batch")
     if _registered.setdefault(size, comm) is not comm:
@@ -98,15 +98,20 @@ def _group_of(function: str, world_size: int) -> ProcessGroup:
 def _checked_group(
     function: str, world_size: int, tensors: Mapping[str, Tensor], nvb: int, write_prefix: bool, max_blocks: int
 ) -> ProcessGroup:
+    bank = tensors["bank"]
     if world_size not in _registered:  # SGLang looks at nvb first
-        _check_nvb(function, tensors["bank"], nvb, write_prefix)
+        _check_nvb(function, bank, nvb, write_prefix)
     group = _group_of(function, world_size)
-    with agreement(function, group):
-        _check_nvb(function, tensors["bank"], nvb, write_prefix)
-    with on_behalf_of(function, {}, RuntimeError), agreement(function, group):
+    with agreement(function, group, bank):
+        _check_nvb(function, bank, nvb, write_prefix)
+    with on_behalf_of(function, {}, RuntimeError), agreement(function, group, bank):
         _check_layouts(function, tensors)
         if not is_int(max_blocks) or max_blocks <= 0:
-            fail(function, f"max_blocks must be positive, got {max_blocks!r}", "leave it out, as plait sizes its own grid")
+            fail(
+                function,
+                f"max_blocks must be positive, got {max_blocks!r}",
+                "leave it out, as plait sizes its own grid",
+            )
     return group
 
 

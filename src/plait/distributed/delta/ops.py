@@ -62,7 +62,7 @@ def delta_prefill(
     The result is exact. Only affine maps of states travel, in two rounds however many ranks there are.
     """
     group = group_of(_FUNCTION, group, sharding)
-    with agreement(_FUNCTION, group) as facts:
+    with agreement(_FUNCTION, group, q) as facts:
         dims = Dims(_FUNCTION)
         packed = dims.rank("q", q) == 3
         per_channel = checks.check_tokens(dims, "tokens" if packed else "batch tokens", q, k, v, g, beta, out, "")
@@ -88,7 +88,7 @@ def delta_prefill(
         facts |= check_pool(_FUNCTION, pool, lengths, returns_finals)
         facts |= {"update_state": returns_finals, "compute_padding": bool(compute_padding)}
 
-    sharding = infer_sharding(_FUNCTION, dims["tokens"], group) if sharding is None else sharding
+    sharding = infer_sharding(_FUNCTION, q, group) if sharding is None else sharding
     requests = requests_of(sharding, rows, q.device)
     problem = Problem(dims["value_heads"], dims["value_dim"], dims["key_dim"], pool is not None, returns_finals)
     plan = cached(sharding, (problem, requests), lambda: Plan(requests, problem))

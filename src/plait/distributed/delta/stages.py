@@ -8,19 +8,18 @@ One pass gives O0 and B. It starts from zero, or from the pool in a sequence's f
 final. A second pass, from the identity and with zero values, gives the other pieces their R and M.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from plait.core.backend import forced_backend, use_backend
 from plait.core.op import Op
 from plait.core.shortcut import shortcut
 from plait.delta.ops import delta_prefill
 from plait.distributed.delta import eager
 from plait.distributed.delta.calls import CorrectCall, FoldCall, StoreCall
 from plait.distributed.delta.plan import Plan
+from plait.distributed.joining import joining_backend
 from plait.distributed.pools import Pool, look_up
 
 _KERNELS = "plait.distributed.delta.portable"
@@ -87,11 +86,6 @@ def run_passes(plan: Plan, x: Tokens, pool: Pool | None, compute_padding: bool, 
     return Passes(message.flatten(0, 1), readouts, slots)
 
 
-def _joining_backend() -> AbstractContextManager[None]:
-    """Forcing `hopper` is about the passes, which are all that it has a kernel for."""
-    return use_backend("triton") if forced_backend() == "hopper" else nullcontext()
-
-
 @shortcut
 def _fold(call: FoldCall) -> None:
     _FOLD(call)
@@ -111,7 +105,7 @@ def fold(plan: Plan, maps: Tensor) -> Tensor:
     """The replies to all ranks, from this rank's heads of their messages."""
     replies = maps.new_empty(sum(plan.replies.sent), plan.problem.value_dim, plan.problem.key_dim)
     if plan.folded_heads:
-        with _joining_backend():
+        with joining_backend():
             _fold(FoldCall(maps, replies, plan.steps, plan.chains, plan.finals, plan.folded_heads))
     return replies
 
@@ -119,7 +113,7 @@ def fold(plan: Plan, maps: Tensor) -> Tensor:
 def finish(plan: Plan, passes: Passes, replies: Tensor, out: Tensor, pool: Pool | None) -> None:
     """Completes `out` and the pool, given what all ranks replied to this one."""
     states, finals = replies.unflatten(0, (plan.problem.heads, plan.entries)).transpose(0, 1), len(plan.finished)
-    with _joining_backend():
+    with joining_backend():
         if passes.readouts is not None:
             _correct(CorrectCall(out, passes.readouts, states[finals:], plan.spans, passes.slots))
         if pool is not None and finals:

@@ -1,13 +1,12 @@
 """Runs a plan's launches, merges their results in fp32, and rounds once."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.core.backend import forced_backend, use_backend
+from plait.distributed.joining import joining_backend
 from plait.distributed.ring.plan import Launch
 from plait.softmax.ops import attention, merge_attention
 
@@ -63,7 +62,7 @@ class Accumulator:
         if launch.opens:
             return
         merged = self._out if launch is self._last else total
-        with use_backend("triton") if forced_backend() == "hopper" else nullcontext():  # merging has no Hopper kernel
+        with joining_backend():
             _, self.lse[..., rows] = merge_attention(self._outs[:, :, rows], self._lses[..., rows], out=merged[:, rows])
         if launch is self._last:
             for rest in (slice(rows.start), slice(rows.stop, None)):

@@ -112,7 +112,7 @@ def ring_attention(
     and writes nothing else. Partial results are merged in fp32 and rounded once.
     """
     group = group_of(_FUNCTION, group, sharding)
-    with agreement(_FUNCTION, group) as facts:
+    with agreement(_FUNCTION, group, q) as facts:
         dims = Dims(_FUNCTION)
         _check_activations(dims, q, k, v, qv, out)
         check_shard(_FUNCTION, "q", q, q.dim() == 3, group, sharding)
@@ -129,7 +129,7 @@ def ring_attention(
         facts.update({"whether qv is given": qv is not None, "sinks": sinks, **options})
 
     if sharding is None:
-        sharding = infer_sharding(_FUNCTION, q.shape[1], group)
+        sharding = infer_sharding(_FUNCTION, q, group)
     mask = Mask(FAR if left is None else left, FAR if right is None else right, chunk)
     plan = plan_ring(sharding, mask, len(_batched(q)) == 1, q.device)
     if out is None:
