@@ -6,7 +6,7 @@ from plait.compat.sglang import attn_res_fused_tma
 from tests.compat.cases import changed, last_strided, on_meta, phrase_id, raises
 from tests.support import assert_close, randn
 
-ROWS, HIDDEN = 12, 208
+ROWS, HIDDEN = 12, 200
 
 
 def arguments_of(tokens=3):

@@ -148,12 +148,12 @@ def compiled_after_warm_up(launched):
         prefill("gdn", SPLIT)
         paged(1, 16, width=2)
         paged(512, 16, width=2)
-        residual(3, 512)
+        residual(3, 2048)
 
     def go_on(step):
         prefill("gdn", 1 + 5 * step**2, step % 17, [(2, 4), (1, 1), (16, 32)][step % 3])
         paged([1, 2, 3, 5 * step][step % 4], 16, requests=1 + step % 17, width=2 + 5 * step**2)
-        residual(1 + 5 * step**2, 512)
+        residual(1 + 5 * step**2, 2048)
 
     return compiled_later(launched, warm_up, go_on)
 

@@ -19,6 +19,6 @@ SPILLS = {
     "fp8 decode in segments": ([0, 0, 0, 16, 0, 0], [0, 0, 0, 28, 0, 0]),
     "latent decode": ([0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0]),
     "residual": ([0], [0]),
-    "premixed residual": ([8], [8]),
-    "residual spread": ([4], [4]),
+    "premixed residual": ([0], [0]),
+    "residual spread": ([0], [0]),
 }

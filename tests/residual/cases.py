@@ -7,9 +7,9 @@ import torch
 import plait
 from plait import reference
 from tests.layouts import same_bits
-from tests.support import assert_close, randn
+from tests.support import ON_HOPPER, assert_close, randn
 
-HIDDEN = 208
+HIDDEN = 2064 if ON_HOPPER else 208  # the Hopper kernel takes only wide rows, and the interpreter is slow on them
 
 
 def tensors(tokens=3, nvb=2, hidden=HIDDEN, dtype=torch.bfloat16):

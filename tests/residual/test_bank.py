@@ -171,7 +171,7 @@ def test_compiles_to_one_graph(dynamic):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"bank": randn(2, HIDDEN)}, "bank has shape [2, 208], but must be [tokens, rows, hidden]"),
+        ({"bank": randn(2, HIDDEN)}, f"bank has shape [2, {HIDDEN}], but must be [tokens, rows, hidden]"),
         ({"score_weights": [randn(HIDDEN)]}, "score_weights must be a tensor, got list"),
         ({"score_weights": randn(HIDDEN)}, "must be [reads, hidden]: stack every read's score weight"),
         ({"nvb": 9}, "nvb is 9, but must be from 0 to the bank's 8 rows"),

@@ -115,10 +115,10 @@ def test_against_fla():
     [
         ("residuals must contain at least one source", {"residuals": []}),
         ("checkpoint_level must be 0 or 1, got 2", {"checkpoint_level": 2}),
-        ("residuals[1] has shape [1, 208]", {"residuals": lambda rows: [rows[0], rows[1][:1]]}),
+        (f"residuals[1] has shape [1, {HIDDEN}]", {"residuals": lambda rows: [rows[0], rows[1][:1]]}),
         ("residuals[1] has dtype float32", {"residuals": lambda rows: [rows[0], rows[1].float()]}),
         ("residuals[0] has shape []", {"residuals": lambda rows: [rows[0][0, 0]]}),
-        ("query has shape [2, 104]", {"query": lambda query: query.view(2, -1)}),
+        (f"query has shape [2, {HIDDEN // 2}]", {"query": lambda query: query.view(2, -1)}),
         ("rms_weight must be a tensor", {"rms_weight": None}),
         ("output_rms_weight has shape [8]", {"output_rms_weight": lambda weight: weight[:8]}),
         ("query needs a gradient", {"query": torch.nn.Parameter}),

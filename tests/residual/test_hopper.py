@@ -29,7 +29,7 @@ def worst_token(actual, expected):
 
 
 @on_hopper
-@pytest.mark.parametrize("hidden", [16, 1024, 1040, 2304, 4096, 5120, 7168, 7184, 8192])
+@pytest.mark.parametrize("hidden", [2048, 2304, 4096, 5120, 7168, 7184, 8192])
 def test_hidden_sizes(hopper, hidden):
     check(fused(5, 5, hidden), nvb=5, write_prefix=True)
 
@@ -41,6 +41,12 @@ def test_every_token_when_rings_cross_tokens(hopper, make, nvb):
     case = make(420, nvb, 7168)
     out = check(case, nvb=nvb, write_prefix=make is fused)
     assert worst_token(out, reference.attn_residual(**case, nvb=nvb)) < 3e-3
+
+
+@on_hopper
+def test_two_blocks_on_a_processor(hopper):
+    case = fused(900, 3, 2304)
+    assert worst_token(check(case, nvb=3), reference.attn_residual(**case, nvb=3)) < 3e-3
 
 
 @on_hopper
@@ -80,7 +86,8 @@ def test_weights_and_results_take_any_strides(hopper):
     ("make", "reason"),
     [
         (lambda: tensors(dtype=torch.float32), "not torch.float32"),
-        (lambda: tensors(hidden=200), "not 200"),
+        (lambda: tensors(hidden=2056), "not 2056"),
+        (lambda: tensors(hidden=1024), "not 1024"),
         (lambda: tensors(hidden=8208), "not 8208"),
         (lambda: tensors() | {"addend": relaid(tensors()["prefix"], "unaligned rows")}, "contiguous rows"),
     ],
@@ -101,7 +108,7 @@ def test_it_passes_the_check_for_an_untested_triton(hopper, monkeypatch):
 
 @pytest.mark.parametrize("spoiled", ["out", "copies[0]", "scores"])
 def test_the_check_sees_each_result(monkeypatch, spoiled):
-    monkeypatch.setattr("plait.residual.samples._ELEMENTS", 2048)
+    monkeypatch.setattr("plait.residual.samples._ELEMENTS", 8192)
     case = tensors()
     call = checked_call(Dims("test"), *case.values(), nvb=2, eps=1e-6)
     call = call._replace(copies=[torch.empty_like(call.out)], scores=randn(3, 3, dtype=torch.float32))

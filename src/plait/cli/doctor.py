@@ -61,7 +61,7 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
         "replay_reset": lambda: plait.replay_reset(ring, slot),
         "causal_conv": lambda: plait.causal_conv(x[0], zeros(128, 4)),
         "gated_norm": lambda: plait.gated_norm(x, x, weight),
-        "attn_residual": lambda: plait.attn_residual(zeros(1, 128), x[0], weight, weight, nvb=2),
+        "attn_residual": lambda: plait.attn_residual(zeros(1, 2048), zeros(1, 2, 2048), zeros(2048), nvb=2),
     }
 
 

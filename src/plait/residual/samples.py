@@ -18,7 +18,7 @@ _WEIGHTS = ("score_weight", "norm_weight", "score_factor")
 
 def mixes_like(call: ResidualCall) -> Iterator[ResidualCall]:
     normal, hidden = normal_source(), call.prefix.shape[1]
-    tokens = _ELEMENTS // max(hidden, 1024)
+    tokens = _ELEMENTS // max(hidden, 2048)
     shapes = dict.fromkeys(_WEIGHTS, (hidden,)) | {
         "bank": (tokens, call.nvb + 1, hidden),
         "premixed_score": (tokens,),

@@ -1,26 +1,31 @@
 """The rows of a block's tokens, one after another, on their way through a ring in shared memory.
 
-A token's rows are its summands, prefix, addend and frozen rows. Each is a group of asynchronous copies, and the ring
-is always full: a slot that has been read is refilled at once, with the next token's rows if need be.
+A token's rows are its summands, prefix, addend and frozen rows. The loader runs ahead as far as there are free slots,
+into later tokens too.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from plait.core.hopper.primitives import start_pointer_copy, unswizzled
-from plait.core.portable.prefetch import prefetch
+from plait.core.hopper.primitives import allocate_barriers, start_pointer_copy, unswizzled
+from plait.core.portable.launch import follow_previous_kernel
 from plait.core.portable.views import at
-from plait.residual.hopper.rows import RUN, columns_of, count_tiles, tile_start
+from plait.residual.hopper.rows import RUN, columns_of, count_tiles, prefetch_row, tile_start
 from plait.residual.portable.operands import Sources, frozen_row
 
 
+class Ring(NamedTuple):
+    slots: gl.shared_memory_descriptor
+    ready: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
 class Cursor(NamedTuple):
-    slot: gl.tensor  # of the oldest row, which is the next to be read and refilled
-    token: gl.tensor  # and which row goes there then
-    row: gl.tensor  # the first frozen row is 0, and those before it are negative
+    slot: gl.tensor
+    lap: gl.tensor  # 0 or 1
 
 
 @gluon.constexpr_function
@@ -29,76 +34,89 @@ def _slot_size(hidden: int, warps: int) -> int:
 
 
 @gluon.jit
-def allocate_ring(DTYPE: gl.constexpr, DEPTH: gl.constexpr, HIDDEN: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [DEPTH, _slot_size(HIDDEN, gl.num_warps())], unswizzled(1))
+def make_ring(DTYPE: gl.constexpr, DEPTH: gl.constexpr, HIDDEN: gl.constexpr) -> Ring:
+    """For the loader's warps to call."""
+    slots = gl.allocate_shared_memory(DTYPE, [DEPTH, _slot_size(HIDDEN, gl.num_warps())], unswizzled(1))
+    ring = Ring(slots, allocate_barriers(DEPTH), allocate_barriers(DEPTH))
+    for slot in gl.static_range(DEPTH):  # in pairs, since the warps meet between two writes to one allocation
+        mbarrier.init(ring.ready.index(slot), count=32 * gl.num_warps())  # each thread's copies arrive for themselves
+        mbarrier.init(ring.empty.index(slot), count=1)
+    return ring
 
 
 @gluon.jit
-def _row_start(sources: Sources, token: gl.tensor, row: gl.tensor) -> gl.tensor:
-    PREFIX: gl.constexpr = -1 if sources.addend is None else -2
-    start = gl.where(row == PREFIX, at(sources.prefix, (token,)), frozen_row(sources.frozen, token, row))
-    if sources.addend is not None:
-        start = gl.where(row == -1, at(sources.addend, (token,)), start)
-    for index in gl.static_range(len(sources.summands)):
-        start = gl.where(row == PREFIX - len(sources.summands) + index, at(sources.summands[index], (token,)), start)
-    return start
+def first_cursor() -> Cursor:
+    return Cursor(gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
-def _first_row(sources: Sources) -> gl.tensor:
-    return gl.to_tensor((-1 if sources.addend is None else -2) - len(sources.summands))
-
-
-@gluon.jit
-def first_cursor(sources: Sources) -> Cursor:
-    return Cursor(gl.to_tensor(0), gl.program_id(0), _first_row(sources))
+def _next(ring: Ring, cursor: Cursor) -> Cursor:
+    wraps = cursor.slot + 1 == ring.slots.shape[0]
+    return Cursor(gl.where(wraps, 0, cursor.slot + 1), cursor.lap ^ wraps.to(gl.int32))
 
 
 @gluon.jit
 def prefetch_token(sources: Sources, count: gl.tensor, HIDDEN: gl.constexpr) -> None:
-    """Asks for all rows of the block's first token, into L2."""
-    for row in range(_first_row(sources), count):
-        prefetch(_row_start(sources, gl.program_id(0), row), 2 * HIDDEN, False)
+    """Asks for the rows of the block's first token, into L2."""
+    token = gl.program_id(0)
+    if len(sources.summands) == 0:  # or the prefix may be another GPU's, which L2 does not hold
+        prefetch_row(at(sources.prefix, (token,)), 1, HIDDEN)
+    if sources.addend is not None:
+        prefetch_row(at(sources.addend, (token,)), 1, HIDDEN)
+    for row in range(count):
+        prefetch_row(frozen_row(sources.frozen, token, row), 1, HIDDEN)
 
 
 @gluon.jit
-def refill(
-    ring: gl.shared_memory_descriptor,
-    cursor: Cursor,
-    sources: Sources,
-    tokens: gl.tensor,
-    count: gl.tensor,
-    HIDDEN: gl.constexpr,
-) -> Cursor:
-    """Starts the next row's copy into the oldest slot. After the last token, the group is empty."""
-    if cursor.token < tokens:
-        # One copy for the whole slot: Triton would put a barrier between those of its tiles.
-        SIZE: gl.constexpr = ring.shape[1]
-        columns = gl.arange(0, SIZE, gl.BlockedLayout([RUN], [32], [gl.num_warps()], [0]))
-        cells = _row_start(sources, cursor.token, cursor.row) + columns
-        start_pointer_copy(ring.index(cursor.slot), cells, columns < HIDDEN)
-    async_copy.commit_group()
-    ends_token = cursor.row + 1 == count
-    return Cursor(
-        gl.where(cursor.slot + 1 == ring.shape[0], 0, cursor.slot + 1),
-        gl.where(ends_token, cursor.token + gl.num_programs(0), cursor.token),
-        gl.where(ends_token, _first_row(sources), cursor.row + 1),
-    )
+def _load_row(ring: Ring, cursor: Cursor, start: gl.tensor, HIDDEN: gl.constexpr) -> Cursor:
+    SIZE: gl.constexpr = ring.slots.shape[1]
+    WIDTH: gl.constexpr = 32 * gl.num_warps() * RUN
+    columns = gl.arange(0, SIZE, gl.BlockedLayout([RUN], [32], [gl.num_warps()], [0]))
+    cells = start + columns % WIDTH + columns // WIDTH * WIDTH  # so that a thread's are one address and constants
+    mbarrier.wait(ring.empty.index(cursor.slot), cursor.lap ^ 1)
+    start_pointer_copy(ring.slots.index(cursor.slot), cells, columns < HIDDEN)
+    async_copy.mbarrier_arrive(ring.ready.index(cursor.slot), increment_count=False)
+    return _next(ring, cursor)
 
 
 @gluon.jit
-def read_oldest(
-    ring: gl.shared_memory_descriptor, cursor: Cursor, ROWS: gl.constexpr, HIDDEN: gl.constexpr
-) -> gl.tuple:
-    """Waits for these many rows. Each needs a `refill` before the next call."""
-    DEPTH: gl.constexpr = ring.shape[0]
-    async_copy.wait_group(DEPTH - ROWS)
+def load_rows(ring: Ring, sources: Sources, tokens: gl.tensor, count: gl.tensor, HIDDEN: gl.constexpr) -> None:
+    """The loader's partition."""
+    follow_previous_kernel()
+    cursor = first_cursor()
+    for token in range(gl.program_id(0), tokens, gl.num_programs(0)):
+        for summand in gl.static_range(len(sources.summands)):
+            cursor = _load_row(ring, cursor, at(sources.summands[summand], (token,)), HIDDEN)
+        cursor = _load_row(ring, cursor, at(sources.prefix, (token,)), HIDDEN)
+        if sources.addend is not None:
+            cursor = _load_row(ring, cursor, at(sources.addend, (token,)), HIDDEN)
+        for row in range(count):
+            cursor = _load_row(ring, cursor, frozen_row(sources.frozen, token, row), HIDDEN)
+
+
+@gluon.jit
+def read_rows(ring: Ring, cursor: Cursor, ROWS: gl.constexpr, HIDDEN: gl.constexpr) -> gl.tuple:
+    """Waits for these many rows, from the cursor on. A thread's copies arrive in order, so the last stands for all."""
+    last = cursor
+    for _later in gl.static_range(ROWS - 1):
+        last = _next(ring, last)
+    mbarrier.wait(ring.ready.index(last.slot), last.lap)
     rows: gl.tuple = ()
-    for ahead in gl.static_range(ROWS):
-        slot = ring.index(gl.where(cursor.slot < DEPTH - ahead, ahead, ahead - DEPTH) + cursor.slot)
+    for _ in gl.static_range(ROWS):
+        slot = ring.slots.index(cursor.slot)
         row: gl.tuple = ()
         for tile in gl.static_range(count_tiles(HIDDEN, gl.num_warps())):
             columns = columns_of(tile, HIDDEN)
             row += (slot.slice(tile_start(tile, gl.num_warps()), columns.numel).load(columns.type.layout),)
         rows += (row,)
+        cursor = _next(ring, cursor)
     return rows
+
+
+@gluon.jit
+def release_rows(ring: Ring, cursor: Cursor, ROWS: gl.constexpr) -> Cursor:
+    """One thread does it for all, so the warps must have met since they read those rows."""
+    for _ in gl.static_range(ROWS):
+        mbarrier.arrive(ring.empty.index(cursor.slot))
+        cursor = _next(ring, cursor)
+    return cursor

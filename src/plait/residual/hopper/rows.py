@@ -6,7 +6,8 @@ from triton.experimental.gluon import language as gl
 from plait.core.hopper.primitives import widen
 from plait.core.portable.views import View, at
 
-WARP_COLUMNS = gl.constexpr(1024)  # at most. More would not fit the registers
+MOST_COLUMNS = gl.constexpr(8192)  # more would not fit the registers
+_LINE_BITS = gl.constexpr(1024)
 RUN = gl.constexpr(8)  # a thread's elements in a tile: 16 bytes
 
 
@@ -44,24 +45,29 @@ def inside(columns: gl.tensor, TILE: gl.constexpr, HIDDEN: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def load_weight(weight: View | None, wanted: gl.tensor, HIDDEN: gl.constexpr) -> gl.tuple:
-    """Zeros unless it is `wanted`, and no tiles if there is no such weight."""
+def load_weight(weight: View | None, HIDDEN: gl.constexpr) -> gl.tuple:
+    """No tiles, if there is no such weight."""
     row: gl.tuple = ()
     if weight is not None:
         for tile in gl.static_range(count_tiles(HIDDEN, gl.num_warps())):
             columns = columns_of(tile, HIDDEN)
-            row += (gl.load(at(weight, (columns,)), inside(columns, tile, HIDDEN) & wanted, other=0),)
+            row += (gl.load(at(weight, (columns,)), inside(columns, tile, HIDDEN), other=0),)
     return row
 
 
 @gluon.jit
+def prefetch_row(start: gl.tensor, stride: gl.tensor, HIDDEN: gl.constexpr) -> None:
+    """Into L2, line by line. A bulk prefetch needs alignment, and costs the kernel its uniform registers."""
+    STEP: gl.constexpr = _LINE_BITS // start.dtype.element_ty.primitive_bitwidth
+    columns = gl.arange(0, MOST_COLUMNS // STEP, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) * STEP
+    cells = (start + gl.minimum(columns, HIDDEN - 1).to(gl.int64) * stride).to(gl.int64)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [cells], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def prefetch_weight(weight: View | None, HIDDEN: gl.constexpr) -> None:
-    """Into L2. A weight need not be aligned, so each thread asks for one element's line."""
     if weight is not None:
-        WARPS: gl.constexpr = gl.num_warps()
-        columns = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0])) * (WARP_COLUMNS // 32)
-        cells = at(weight, (gl.minimum(columns, HIDDEN - 1),)).to(gl.int64)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [cells], gl.int32, is_pure=False, pack=1)
+        prefetch_row(weight.base, weight.strides[0], HIDDEN)
 
 
 @gluon.jit
