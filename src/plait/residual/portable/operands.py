@@ -4,8 +4,9 @@ from typing import NamedTuple, cast
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
-from plait.core.portable.launch import padded
+from plait.core.portable.launch import INTERPRETED, padded
 from plait.core.portable.views import View, at, loose_view, view
 from plait.residual.calls import ResidualCall
 
@@ -58,12 +59,21 @@ def operands(call: ResidualCall) -> tuple[object, ...]:
 
 
 @triton.jit
+def _choosable(pointer: tl.tensor) -> tl.tensor:
+    """AMD's compiler cannot choose between pointers. Elsewhere a number would hide their alignment."""
+    if not INTERPRETED:
+        if is_hip():
+            pointer = pointer.to(tl.int64)
+    return pointer
+
+
+@triton.jit
 def frozen_row(frozen: tl.tuple, token: tl.tensor, row: tl.tensor) -> tl.tensor:
     """Points at the start of a row. `frozen` is one tensor [tokens, rows, hidden], or one such for each row."""
     if len(frozen) == 1:
         start = at(frozen[0], (token, row))
     else:
-        start = at(frozen[0], (token,))
+        start = _choosable(at(frozen[0], (token,)))
         for other in tl.static_range(1, len(frozen)):
-            start = tl.where(row == other, at(frozen[other], (token,)), start)
-    return start
+            start = tl.where(row == other, _choosable(at(frozen[other], (token,))), start)
+    return start.to(frozen[0].base.dtype)
