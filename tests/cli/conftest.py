@@ -40,7 +40,7 @@ def run(capsys, monkeypatch):
 @pytest.fixture
 def hopper_ops():
     delta = "delta_prefill", "delta_decode", "delta_verify", "delta_commit", "replay_flush"
-    return ("attention", "paged_attention", *delta) if ON_HOPPER else ()
+    return ("attention", "paged_attention", "attn_residual", *delta) if ON_HOPPER else ()
 
 
 @pytest.fixture
