@@ -66,11 +66,18 @@ def reads_values(device: torch.device) -> bool:
 
 
 def refuse_overlaps(
-    function: str, tensors: Mapping[str, Tensor], written: Iterable[str], in_place: Collection[tuple[str, str]] = ()
+    function: str,
+    given: Mapping[str, Tensor | None],
+    written: Iterable[str],
+    in_place: Collection[tuple[str, str]] = (),
 ) -> None:
-    """Those that cost nothing to see. `in_place` lists the (written, read) pairs that may be one tensor."""
+    """Those that cost nothing to see. `in_place` lists the (written, read) pairs that may be one tensor.
+
+    Tensors that are absent or empty overlap nothing.
+    """
+    tensors = {name: x for name, x in given.items() if x is not None and x.numel()}
     addresses = {name: x.data_ptr() for name, x in tensors.items()}
-    for name in written:
+    for name in filter(tensors.__contains__, written):
         x = tensors[name]
         if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
             fail(function, f"{name} is written, but is an expanded view", "give it memory of its own")

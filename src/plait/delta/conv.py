@@ -22,6 +22,33 @@ _CONV = Op(
 )
 
 
+def check_options(
+    dims: Dims,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    slots: Tensor | None,
+    has_state: Tensor | None,
+    activation: str | None,
+    pad_slot: int,
+) -> int:
+    """The arguments of a convolution besides x and its requests, which are bound already. Returns `pad_slot`."""
+    weight_fix = (
+        "pass weight.squeeze(1) for the weight of a Conv1d"
+        if dims.rank("weight", weight) == 3
+        else "channels come last in x, so pass x.transpose(-1, -2) if its tokens do"
+    )
+    dims.check("weight", weight, "channels width", fix=weight_fix)
+    checks.check_not_empty(dims, "weight", "width")
+    dims.optional("bias", bias, "channels")
+    if state is not None:
+        checks.check_conv_state(dims, "state", state)
+        checks.check_history(dims, "state")
+    pad_slot = checks.check_slots(dims, state, slots, has_state, pad_slot)
+    checks.check_choice(dims, "activation", activation, ("silu", None))
+    return pad_slot
+
+
 @shortcut
 def causal_conv(
     x: Tensor,
@@ -48,19 +75,7 @@ def causal_conv(
     axes = "batch tokens" if not flat else "requests" if cu_seqlens is None else "tokens"
     dims.check("x", x, f"{axes} channels")
     checks.check_requests(dims, "x", 1 if axes == "tokens" else x.shape[0], cu_seqlens)
-    weight_fix = (
-        "pass weight.squeeze(1) for the weight of a Conv1d"
-        if dims.rank("weight", weight) == 3
-        else "channels come last in x, so pass x.transpose(-1, -2) if its tokens do"
-    )
-    dims.check("weight", weight, "channels width", fix=weight_fix)
-    checks.check_not_empty(dims, "weight", "width")
-    dims.optional("bias", bias, "channels")
-    if state is not None:
-        checks.check_conv_state(dims, "state", state)
-        checks.check_history(dims, "state")
-    pad_slot = checks.check_slots(dims, state, slots, has_state, pad_slot)
-    checks.check_choice(dims, "activation", activation, ("silu", None))
+    pad_slot = check_options(dims, weight, bias, state, slots, has_state, activation, pad_slot)
 
     result = torch.empty_like(x)
     x, out = (x.unsqueeze(missing_axis), result.unsqueeze(missing_axis)) if flat else (x, result)

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from plait.core.checks import Dims
 from plait.core.op import refuse_overlaps
-from plait.delta import checks, conv
+from plait.delta import conv
 from plait.distributed import transport
 from plait.distributed.agreement import agreement
 from plait.distributed.halo import HaloPlan
@@ -70,26 +70,12 @@ def causal_conv(
         dims = Dims(_FUNCTION)
         packed = dims.rank("x", x) == 2
         dims.check("x", x, "tokens channels" if packed else "batch tokens channels")
-        weight_fix = (
-            "pass weight.squeeze(1) for the weight of a Conv1d"
-            if dims.rank("weight", weight) == 3
-            else "channels come last in x, so pass x.transpose(-1, -2) if its tokens do"
-        )
-        dims.check("weight", weight, "channels width", fix=weight_fix)
-        checks.check_not_empty(dims, "weight", "width")
-        dims.optional("bias", bias, "channels")
         check_shard(_FUNCTION, "x", x, packed, group, sharding)
         rows = 1 if packed else dims["batch"]
         lengths = bind_requests(dims, "x", rows, sharding)
-        if state is not None:
-            checks.check_conv_state(dims, "state", state)
-            checks.check_history(dims, "state")
-        pad_slot = checks.check_slots(dims, state, slots, has_state, pad_slot)
-        checks.check_choice(dims, "activation", activation, ("silu", None))
+        pad_slot = conv.check_options(dims, weight, bias, state, slots, has_state, activation, pad_slot)
         pool, history = (None, 0) if state is None else (Pool(state, slots, has_state, pad_slot), dims["history"])
-        given = {"x": x, "weight": weight, "bias": bias, "state": state}
-        tensors = {name: tensor for name, tensor in given.items() if tensor is not None and tensor.numel()}
-        refuse_overlaps(_FUNCTION, tensors, tensors.keys() & {"state"})
+        refuse_overlaps(_FUNCTION, {"x": x, "weight": weight, "bias": bias, "state": state}, ["state"])
         facts |= {"sharding": sharding, "the batch size": None if packed else rows, "the dtype": x.dtype}
         facts |= {"the shape of weight": weight.shape, "whether there is a bias": bias is not None}
         facts |= {"activation": activation} | check_pool(_FUNCTION, pool, lengths, written=True)

@@ -51,9 +51,8 @@ def _check_memory(function: str, call: ResidualCall, others: dict[str, Tensor]) 
     """The op would refuse these on one rank alone, and after the others had begun."""
     names = "bank", "score_weight", "norm_weight", "addend", "out", "prefix_out"
     given = {name: getattr(call, name) for name in names} | others
-    tensors = {name: x for name, x in given.items() if x is not None and x.numel()}
-    written = [name for name in ("out", "prefix_out", "bank") if name in tensors and name not in call.unwritten]
-    refuse_overlaps(function, tensors, written, _IN_PLACE)
+    written = [name for name in ("out", "prefix_out", "bank") if name not in call.unwritten]
+    refuse_overlaps(function, given, written, _IN_PLACE)
 
 
 def _shared_facts(function: str, name: str, whole: Tensor, call: ResidualCall, direct: bool) -> dict[str, object]:

@@ -39,7 +39,7 @@ _MERGE = Op(
 )
 
 
-def _batched(x: Tensor) -> Tensor:
+def batched(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.dim() == 3 else x
 
 
@@ -80,9 +80,9 @@ def _attend(
     if out is None:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     lse, lse_view = _new_lse(out) if return_lse else (None, None)
-    activations = _batched(q), _batched(k), _batched(v), _batched(out), lse_view
+    activations = batched(q), batched(k), batched(v), batched(out), lse_view
     ragged = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, first_key, page_table
-    fields = *activations, *ragged, sinks, None if qv is None else _batched(qv), k_scale, v_scale, *scalars
+    fields = *activations, *ragged, sinks, None if qv is None else batched(qv), k_scale, v_scale, *scalars
     _ATTENTION(AttentionCall(*fields))
     return out if lse is None else (out, lse)
 
@@ -285,7 +285,7 @@ def append_kv(
     k_scale = checks.expand_scale(dims, "k_scale", k_scale, "k_cache", k_cache)
     v_scale = checks.expand_scale(dims, "v_scale", v_scale, "k_cache", k_cache)
     cache = k_cache, v_cache, page_table, cache_seqlens
-    _APPEND(AppendCall(_batched(k), _batched(v), *cache, cu_seqlens, k_scale, v_scale))
+    _APPEND(AppendCall(batched(k), batched(v), *cache, cu_seqlens, k_scale, v_scale))
 
 
 @shortcut
@@ -308,5 +308,5 @@ def merge_attention(
     lse, lse_view = _new_lse(out)
     if packed:
         outs, lses = outs.unsqueeze(1), lses.unsqueeze(1)
-    _MERGE(MergeCall(outs, lses.transpose(2, 3), _batched(out), lse_view))
+    _MERGE(MergeCall(outs, lses.transpose(2, 3), batched(out), lse_view))
     return out, lse

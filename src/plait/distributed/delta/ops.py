@@ -76,9 +76,7 @@ def delta_prefill(
         pool = None if state is None else Pool(state, slots, has_state, pad_slot)
         returns_finals = state is not None and bool(update_state)
         given = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "out": out, "state": state}
-        tensors = {name: x for name, x in given.items() if x is not None and x.numel()}
-        written = [name for name in ("out", "state")[: 1 + returns_finals] if name in tensors]
-        refuse_overlaps(_FUNCTION, tensors, written, [("out", "v")])
+        refuse_overlaps(_FUNCTION, given, ["out", "state"] if returns_finals else ["out"], [("out", "v")])
         facts |= {"sharding": sharding, "the batch size": None if packed else rows, "the dtype": q.dtype}
         facts |= {
             f"the shape of a token of {name}": x.shape[2 - packed :] for name, x in zip("qvg", (q, v, g), strict=True)

@@ -17,6 +17,7 @@ from plait.distributed.ring.runs import Mask
 from plait.distributed.sharding import Sharding, check_shard, group_of, infer_sharding
 from plait.distributed.uncompiled import uncompiled
 from plait.softmax import checks
+from plait.softmax.ops import batched
 from plait.softmax.options import FAR, Window
 
 _FUNCTION = "ring_attention"
@@ -50,9 +51,7 @@ def _check_activations(dims: Dims, q: Tensor, k: Tensor, v: Tensor, qv: Tensor |
     axes, fix = f"{rows} heads value_dim", "give it q's layout and v's head size"
     dims.optional("qv", qv, axes, (q.dtype,), fix)
     dims.optional("out", out, axes, tuple(dict.fromkeys([q.dtype, torch.float32])), fix)
-    if out is not None and out.numel():
-        tensors = {"out": out, "q": q, "k": k, "v": v} | ({} if qv is None else {"qv": qv})
-        refuse_overlaps(_FUNCTION, tensors, ["out"])
+    refuse_overlaps(_FUNCTION, {"out": out, "q": q, "k": k, "v": v, "qv": qv}, ["out"])
 
 
 def _check_scale(dims: Dims, name: str, scale: Tensor | None, k: Tensor) -> None:
@@ -63,10 +62,6 @@ def _check_scale(dims: Dims, name: str, scale: Tensor | None, k: Tensor) -> None
         )
     dims.bind("requests", 1, name)
     checks.expand_scale(dims, name, scale, "k", k)
-
-
-def _batched(x: Tensor) -> Tensor:
-    return x.unsqueeze(0) if x.dim() == 3 else x
 
 
 @overload
@@ -123,7 +118,7 @@ def ring_attention(
         scalars = checks.scalars(dims, scale, softcap, causal, cast(Window, unsigned), chunk, None, qv is not None)
         scale, softcap, left, right, chunk, _ = scalars
         options = {"scale": scale, "softcap": softcap, "k_scale": k_scale, "v_scale": v_scale}
-        facts.update({"sharding": sharding, "batch": len(_batched(q)), "the dtype of q": q.dtype})
+        facts.update({"sharding": sharding, "batch": len(batched(q)), "the dtype of q": q.dtype})
         facts.update({axis: dims[axis] for axis in ("heads", "kv_heads", "dim", "value_dim")})
         facts.update({"the dtype of k": k.dtype, "causal": right == 0, "window": (left, right), "chunk": chunk or None})
         facts.update({"whether qv is given": qv is not None, "sinks": sinks, **options})
@@ -131,14 +126,12 @@ def ring_attention(
     if sharding is None:
         sharding = infer_sharding(_FUNCTION, q, group)
     mask = Mask(FAR if left is None else left, FAR if right is None else right, chunk)
-    plan = plan_ring(sharding, mask, len(_batched(q)) == 1, q.device)
+    plan = plan_ring(sharding, mask, len(batched(q)) == 1, q.device)
     if out is None:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     launches = [launch for step in plan.steps for launch in step.launches]
-    accumulator = Accumulator(
-        _batched(q), None if qv is None else _batched(qv), sinks, options, launches, _batched(out)
-    )
-    for launch, keys, values in relay(_FUNCTION, plan, sharding, _batched(k), _batched(v)):
+    accumulator = Accumulator(batched(q), None if qv is None else batched(qv), sinks, options, launches, batched(out))
+    for launch, keys, values in relay(_FUNCTION, plan, sharding, batched(k), batched(v)):
         accumulator.add(launch, keys, values)
     if not return_lse:
         return out

@@ -6,6 +6,7 @@ into later tokens too.
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
@@ -28,15 +29,11 @@ class Cursor(NamedTuple):
     lap: gl.tensor  # 0 or 1
 
 
-@gluon.constexpr_function
-def _slot_size(hidden: int, warps: int) -> int:
-    return max(1 << (hidden - 1).bit_length(), 32 * warps * RUN.value)
-
-
 @gluon.jit
 def make_ring(DTYPE: gl.constexpr, DEPTH: gl.constexpr, HIDDEN: gl.constexpr) -> Ring:
     """For the loader's warps to call."""
-    slots = gl.allocate_shared_memory(DTYPE, [DEPTH, _slot_size(HIDDEN, gl.num_warps())], unswizzled(1))
+    SIZE: gl.constexpr = triton.next_power_of_2(HIDDEN)
+    slots = gl.allocate_shared_memory(DTYPE, [DEPTH, SIZE], unswizzled(1))
     ring = Ring(slots, allocate_barriers(DEPTH), allocate_barriers(DEPTH))
     for slot in gl.static_range(DEPTH):  # in pairs, since the warps meet between two writes to one allocation
         mbarrier.init(ring.ready.index(slot), count=32 * gl.num_warps())  # each thread's copies arrive for themselves

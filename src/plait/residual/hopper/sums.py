@@ -1,5 +1,6 @@
 """Several dot products of whole rows, for the shuffles and the barrier of one."""
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -14,11 +15,6 @@ def _by_lane(warps: int) -> gl.BlockedLayout:
 @gluon.constexpr_function
 def _shuffle(distance: int) -> str:
     return f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-
-
-@gluon.constexpr_function
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 @gluon.jit
@@ -56,7 +52,7 @@ def _fold(parts: gl.tuple, DISTANCE: gl.constexpr) -> gl.tensor:
 def block_sums(parts: gl.tuple) -> gl.tuple:
     """The total of each `thread_dot`, in every thread."""
     WARPS: gl.constexpr = gl.num_warps()
-    SUMS: gl.constexpr = _power_of_two(len(parts))
+    SUMS: gl.constexpr = triton.next_power_of_2(len(parts))
     EVERYWHERE: gl.constexpr = gl.BlockedLayout([WARPS, SUMS], [32, 1], [WARPS, 1], [1, 0])
     padded = parts
     for _ in gl.static_range(SUMS - len(parts)):
