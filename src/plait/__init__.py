@@ -42,14 +42,18 @@ __all__ = [
     "replay_flush",
     "replay_reset",
     "use_backend",
+    "warmup",
 ]
 
 if TYPE_CHECKING:
     from plait import distributed as distributed
+    from plait.startup.warmup import warmup
 else:
 
     def __getattr__(name: str) -> object:
-        """`plait.distributed` loads on first use, so that a program for one GPU does not wait for it."""
+        """These load on first use, so that a program without them does not wait."""
+        if name == "warmup":
+            return importlib.import_module("plait.startup.warmup").warmup
         if name == "distributed":
             return importlib.import_module("plait.distributed")
         raise AttributeError(f"module 'plait' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from plait.cli.common import CommandError, first_line
 from plait.cli.demo.command import demo
 from plait.cli.doctor import doctor
 from plait.cli.generate import generate
+from plait.cli.warmup import warmup
 from plait.core.backend import is_switched_on
 from plait.core.errors import BackendError, InputError
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, generate, doctor, bench):
+for command in (demo, generate, warmup, doctor, bench):
     app.command()(command)
 
 

@@ -16,9 +16,10 @@ from torch import Tensor
 from plait.core.backend import BACKENDS, forced_backend, is_switched_on, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
+from plait.core.rehearsing import Rehearsal, current_rehearsal
 from plait.core.tape import current_tape, spoil_tape
 from plait.core.trees import named_tensors
-from plait.core.trial import untested_triton, variant_of, why_differs
+from plait.core.trial import untested_triton, variant_of, why_differs, why_fails
 
 Call = TypeVar("Call", bound=NamedTuple)
 
@@ -144,10 +145,17 @@ class Op(Generic[Call]):
         except Exception as error:  # Gluon is experimental: any release may rename or drop what the module uses
             return f"the kernel does not fit this Triton's Gluon ({type(error).__name__}: {error})"
 
+    def _kernel(self, backend: str) -> ModuleType:
+        return cast(ModuleType, self._hopper if backend == "hopper" else self._portable)
+
     def _run(self, *arguments: Any) -> None:
         call, device = self._call._make(arguments), arguments[0].device
         written = self._check_memory(call)
         backend = self._choose(call, device)
+        if current_rehearsal():
+            if backend != "torch":
+                self._kernel(backend).launch(call)
+            return
         # The torch backend reads the values anyway.
         if self._check_values and (backend == "torch" or reads_values(device)):
             spoil_tape()
@@ -158,7 +166,7 @@ class Op(Generic[Call]):
                 self._eager(call)
         else:
             with current_tape() or nullcontext():  # PyTorch lifts a mode for as long as an op runs
-                cast(ModuleType, self._hopper if backend == "hopper" else self._portable).launch(call)
+                self._kernel(backend).launch(call)
             torch.autograd.graph.increment_version(written)
 
     def _check_memory(self, call: Call) -> list[Tensor]:
@@ -178,21 +186,38 @@ class Op(Generic[Call]):
             return reason
         if isinstance(self._hopper, str):
             return self._hopper
-        return self._hopper.why_not(call) or self._why_not_trusted(self._hopper, call, device)
+        return self._hopper.why_not(call) or self._why_not_trusted(call, device)
 
-    def _why_not_trusted(self, hopper: ModuleType, call: Call, device: torch.device) -> str | None:
+    def _why_not_trusted(self, call: Call, device: torch.device) -> str | None:
         if self._samples is None or (version := untested_triton()) is None:
             return None
         variant = variant_of(call)
         if variant not in self._verdicts:
             spoil_tape()
         if variant not in self._verdicts and not _is_capturing(device):
-            faults = (why_differs(x, self._writes, hopper.launch, self._portable.launch) for x in self._samples(call))
-            self._verdicts[variant] = next(filter(None, faults), None)
+            if not (rehearsal := current_rehearsal()):
+                self._try(variant, self._samples(call))
+            elif (self.name, variant) in rehearsal.trials or self._rehearse(rehearsal, variant, [*self._samples(call)]):
+                return None
         reason = self._verdicts.get(variant, f"on Triton {version} such a call must run once before it is captured")
         if reason and not forced_backend():
             _warn_once(f"{self.name} does not run on the hopper backend: {reason}")
         return reason
+
+    def _try(self, variant: Hashable, samples: Iterable[Call]) -> None:
+        hopper, portable = self._kernel("hopper").launch, self._portable.launch
+        faults = (why_differs(sample, self._writes, hopper, portable) for sample in samples)
+        self._verdicts[variant] = next(filter(None, faults), None)
+
+    def _rehearse(self, rehearsal: Rehearsal, variant: Hashable, samples: list[Call]) -> bool:
+        """Notes the trial's kernels, and leaves it for later. False if it has failed already."""
+        for sample in samples:
+            if reason := why_fails(sample, self._kernel("hopper").launch):
+                self._verdicts[variant] = reason
+                return False
+            self._portable.launch(sample)
+        rehearsal.trials[self.name, variant] = functools.partial(self._try, variant, samples)
+        return True
 
     def _why_not(self, backend: str, call: Call, device: torch.device) -> str | None:
         if backend == "hopper":

@@ -49,17 +49,23 @@ def _root_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {last_line}"
 
 
-def why_differs(
-    sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
-) -> str | None:
-    """Runs both kernels on `sample`, and says what is wrong with the first, if anything. Waits for the device."""
-    twin = sample._replace(**{name: tree_map_only(Tensor, Tensor.clone, getattr(sample, name)) for name in writes})
+def why_fails(sample: Any, hopper: Callable[[Any], None]) -> str | None:
     try:
         hopper(sample)
     except torch.OutOfMemoryError:  # says nothing about the kernel, and the verdict is kept
         raise
     except Exception as error:
         return f"the kernel fails on Triton {untested_triton()} ({_root_cause(error)})"
+    return None
+
+
+def why_differs(
+    sample: Any, writes: tuple[str, ...], hopper: Callable[[Any], None], portable: Callable[[Any], None]
+) -> str | None:
+    """Runs both kernels on `sample`, and says what is wrong with the first, if anything. Waits for the device."""
+    twin = sample._replace(**{name: tree_map_only(Tensor, Tensor.clone, getattr(sample, name)) for name in writes})
+    if reason := why_fails(sample, hopper):
+        return reason
     portable(twin)
     twins = named_tensors(twin, writes)
     for name, x in named_tensors(sample, writes).items():

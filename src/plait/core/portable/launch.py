@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from plait.core.rehearsing import current_rehearsal
 from plait.core.tape import Launched, current_tape
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
@@ -57,6 +58,9 @@ def run(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: 
     """Launches on the current stream of `device`, whichever device is current. Returns the kernel, if one ran."""
     if 0 in grid:
         return None
+    if current_rehearsal():
+        _compile(compiled, device, arguments, constants)
+        return None
 
     def launch(*values: Any, **options: Any) -> Any:
         return compiled[grid](*values, **options)
@@ -82,7 +86,17 @@ class Launch(NamedTuple):
         return run(self.kernel, (self.blocks,), device, *self.arguments, **self.constants)
 
     def compile(self, device: torch.device) -> None:
-        _call(functools.partial(self.kernel.run, grid=(1,), warmup=True), device, *self.arguments, **self.constants)
+        _compile(self.kernel, device, self.arguments, self.constants)
+
+
+def _compile(kernel: Any, device: torch.device, arguments: tuple[Any, ...], constants: Mapping[str, Any]) -> None:
+    def build() -> Any:
+        return _call(functools.partial(kernel.run, grid=(1,), warmup=True), device, *arguments, **constants)
+
+    if rehearsal := current_rehearsal():
+        rehearsal.note(kernel, build)
+    else:
+        build()
 
 
 _completed: set[object] = set()  # compiled kernels whose companions are compiled too
@@ -90,7 +104,7 @@ _completed: set[object] = set()  # compiled kernels whose companions are compile
 
 def compile_companions(compiled: object, companions: Callable[[], Iterable[Launch]], device: torch.device) -> None:
     """Once for each kernel that ran, compiles those that the same call may need at other lengths."""
-    if compiled is not None and compiled not in _completed:
+    if current_rehearsal() or (compiled is not None and compiled not in _completed):
         for companion in companions():
             companion.compile(device)
         _completed.add(compiled)

@@ -1,0 +1,1 @@
+"""`plait.warmup`: compiles a model's kernels before its first request."""
