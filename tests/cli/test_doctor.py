@@ -7,7 +7,8 @@ def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops, hopper_ops
     outcome = run("doctor")
     assert outcome.status == 0
     assert torch.__version__ in outcome.out
-    for op in native_ops:
+    ops = [*native_ops, "residual_score", "residual_premix"]
+    for op in ops:
         (row,) = outcome.rows(op)
         if op in hopper_ops:
             assert row[1:] == ["hopper", "the", "best"]
@@ -15,7 +16,7 @@ def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops, hopper_ops
             assert row[1:4] == ["triton" if DEVICE == "cuda" else "torch", "not", "hopper:"]
     assert ("cannot" in outcome.rows("Hopper")[0]) != ON_HOPPER
     if DEVICE == "cpu":
-        assert outcome.out.count("not triton: the tensors are on cpu") == len(native_ops)
+        assert outcome.out.count("not triton: the tensors are on cpu") == len(ops)
 
 
 def test_doctor_shows_and_follows_the_settings(run, monkeypatch):

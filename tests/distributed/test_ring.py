@@ -129,7 +129,7 @@ def far_apart_scores(group):
 def compiled(group):
     sharding, call = zigzag(group), activations(sum(LENGTHS))
 
-    @torch.compile(backend="eager")
+    @torch.compile(backend="eager", fullgraph=True)
     def layer(q, k, v):
         own = [sharding.shard(x) for x in (q * 2, k, v)]
         return sharding.unshard(ring_attention(*own, sharding=sharding, causal=True) + 1)

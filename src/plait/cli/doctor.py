@@ -16,6 +16,7 @@ from plait.cli.common import CommandError, best_device, describe_device, first_l
 from plait.core.backend import why_not_hopper, why_not_triton
 from plait.core.op import record_choices
 from plait.core.trial import untested_triton
+from plait.residual.bank import premix_rows, score_rows
 
 
 def _version(distribution: str) -> str:
@@ -47,6 +48,7 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     ring = plait.ReplayRing(records[0], records[1], zeros(1, 2, 2, dtype=torch.float32), torch.zeros_like(slot))
     # Made by hand, so that a broken delta_verify does not count against delta_commit.
     drafts = plait.Drafts(ring.d, ring.k, ring.g, torch.tensor([[1, 3]], dtype=torch.int32, device=device), None)
+    bank, scores = zeros(1, 3, 2048), zeros(1, 3, 4, dtype=torch.float32)
     return {
         "attention": lambda: plait.attention(x, x, x, causal=True),
         "paged_attention": lambda: plait.paged_attention(x, *pages, lengths, causal=True),
@@ -61,7 +63,9 @@ def _tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
         "replay_reset": lambda: plait.replay_reset(ring, slot),
         "causal_conv": lambda: plait.causal_conv(x[0], zeros(128, 4)),
         "gated_norm": lambda: plait.gated_norm(x, x, weight),
-        "attn_residual": lambda: plait.attn_residual(zeros(1, 2048), zeros(1, 2, 2048), zeros(2048), nvb=2),
+        "attn_residual": lambda: plait.attn_residual(zeros(1, 2048), bank, zeros(2048), nvb=2),
+        "residual_score": lambda: score_rows(bank, zeros(4, 2048), torch.empty_like(scores), 1e-6),
+        "residual_premix": lambda: premix_rows(bank, scores),
     }
 
 

@@ -26,6 +26,12 @@ def is_int(value: object) -> bool:
     return isinstance(value, (int, Integral)) and not isinstance(value, bool)
 
 
+def refuse_gradient(function: str, name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        problem = f"{name} needs a gradient, but plait is forward-only"
+        fail(function, problem, "call it under torch.inference_mode() or torch.no_grad()")
+
+
 class Dims:
     """Checks one call's tensors. An axis name is bound to the first size seen for it, and later tensors must agree."""
 
@@ -76,11 +82,7 @@ class Dims:
         elif tensor.device != self._home[0]:
             device, first = self._home
             self.fail(f"{name} is on {tensor.device}, but {first} is on {device}", f"move {name} to {device}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            self.fail(
-                f"{name} needs a gradient, but plait is forward-only",
-                "call it under torch.inference_mode() or torch.no_grad()",
-            )
+        refuse_gradient(self.function, name, tensor)
 
     def optional(
         self, name: str, tensor: Tensor | None, axes: str, dtypes: Sequence[torch.dtype] = FLOATS, fix: str = ""

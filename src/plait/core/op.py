@@ -1,8 +1,7 @@
-"""Registers an op with torch.library, and takes each of its calls from checked arguments to a backend."""
+"""Takes each call of an op from checked arguments to a backend."""
 
 import functools
 import importlib
-import inspect
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -16,14 +15,13 @@ from torch import Tensor
 from plait.core.backend import BACKENDS, forced_backend, is_switched_on, why_not_hopper, why_not_triton
 from plait.core.checks import fail
 from plait.core.errors import BackendError, FallbackWarning
+from plait.core.library import define
 from plait.core.rehearsing import Rehearsal, current_rehearsal
 from plait.core.tape import current_tape, spoil_tape
 from plait.core.trees import named_tensors
 from plait.core.trial import untested_triton, variant_of, why_differs, why_fails
 
 Call = TypeVar("Call", bound=NamedTuple)
-
-_LIBRARY = torch.library.Library("plait", "DEF")
 
 
 class Choice(NamedTuple):
@@ -101,7 +99,7 @@ class Op(Generic[Call]):
     (written, read) pairs that may be one tensor. `check_values` raises on bad indices. `portable` names the module of
     the Triton kernel, imported on first use, which has `launch(call)` and may have `why_not(call)`. `hopper` names
     that of the Gluon kernel, which has both. `samples` makes small calls like a given one, to check that kernel on an
-    untested Triton.
+    untested Triton. An op that `assists` only prepares another's work, so forcing `hopper` runs it on `triton`.
     """
 
     def __init__(
@@ -116,19 +114,13 @@ class Op(Generic[Call]):
         samples: Callable[[Call], Iterable[Call]] | None = None,
         check_values: Callable[[Call], object] | None = None,
         in_place: tuple[tuple[str, str], ...] = (),
+        assists: bool = False,
     ) -> None:
         self.name, self._call, self._writes, self._in_place = name, call, writes, in_place
         self._eager, self._portable_name, self._check_values = eager, portable, check_values
-        self._hopper_name, self._samples = hopper, samples
+        self._hopper_name, self._samples, self._assists = hopper, samples, assists
         self._verdicts: dict[Hashable, str | None] = {}
-
-        def prototype() -> None: ...
-
-        prototype.__dict__["__signature__"] = inspect.signature(call).replace(return_annotation=None)
-        _LIBRARY.define(name + torch.library.infer_schema(prototype, mutates_args=writes))
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"plait::{name}", lambda *arguments: None, lib=_LIBRARY)
-        self._dispatch = getattr(torch.ops.plait, name).default
+        self._dispatch = define(name, call, writes, self._run)
 
     def __call__(self, call: Call) -> None:
         self._dispatch(*call)
@@ -230,6 +222,8 @@ class Op(Generic[Call]):
 
     def _choose(self, call: Call, device: torch.device) -> str:
         forced, passed_over = forced_backend(), {}
+        if forced == "hopper" and self._assists:
+            forced = "triton"
         for backend in (forced,) if forced else BACKENDS:
             reason = self._why_not(backend, call, device)
             if reason is None:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from plait.core.checks import Dims
@@ -11,11 +12,12 @@ from plait.core.op import refuse_overlaps
 from plait.delta import conv
 from plait.distributed import transport
 from plait.distributed.agreement import agreement
+from plait.distributed.calls import ConvCall
 from plait.distributed.halo import HaloPlan
+from plait.distributed.opaque import Opaque
 from plait.distributed.pools import Pool, check_pool, look_up
 from plait.distributed.requests import bind_requests, requests_of
-from plait.distributed.sharding import Sharding, cached, check_shard, group_of, infer_sharding
-from plait.distributed.uncompiled import uncompiled
+from plait.distributed.sharding import Sharding, cached, check_shard, group_of, infer_sharding, op_fields
 
 _FUNCTION = "distributed.causal_conv"
 
@@ -43,7 +45,6 @@ def convolve(plan: HaloPlan, x: Tensor, received: Tensor, pool: Pool | None, opt
     return out
 
 
-@uncompiled
 def causal_conv(
     x: Tensor,
     weight: Tensor,
@@ -65,6 +66,10 @@ def causal_conv(
     `state` is this rank's own pool. Each sequence's slot must hold the same on all ranks, and ends on all as it would
     on one device. Only the few inputs before each piece and at each sequence's end travel, in one round.
     """
+    if is_dynamo_compiling():
+        return _OP(
+            ConvCall(x, weight, bias, state, slots, has_state, activation, pad_slot, *op_fields(group, sharding))
+        )
     group = group_of(_FUNCTION, group, sharding)
     with agreement(_FUNCTION, group, x) as facts:
         dims = Dims(_FUNCTION)
@@ -91,3 +96,6 @@ def causal_conv(
         transport.all_to_all(received, outgoing(plan, arranged), group, function=_FUNCTION, **splits)
     options = {"weight": weight, "bias": bias, "activation": activation}
     return convolve(plan, arranged, received, pool, options).reshape(x.shape)
+
+
+_OP = Opaque(_FUNCTION, ConvCall, causal_conv, ("state",), lambda call: call.x.new_empty(call.x.shape))

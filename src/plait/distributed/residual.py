@@ -1,8 +1,11 @@
 """Attention residuals beside sequence parallelism's collectives. Rank r owns tokens [r T, (r + 1) T) and their bank."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from plait.core.backend import is_switched_on
@@ -11,7 +14,8 @@ from plait.core.op import refuse_overlaps
 from plait.core.shortcut import shortcut
 from plait.distributed import peers, transport
 from plait.distributed.agreement import agreement
-from plait.distributed.uncompiled import uncompiled
+from plait.distributed.calls import MixCall
+from plait.distributed.opaque import TURN, Opaque, name_of
 from plait.residual.calls import ResidualCall
 from plait.residual.checks import checked_call
 from plait.residual.ops import MIX
@@ -68,7 +72,6 @@ def _is_direct(peer_buffers: bool | None) -> bool:
     return is_switched_on("PLAIT_PEER_BUFFERS") if peer_buffers is None else bool(peer_buffers)
 
 
-@uncompiled
 def attn_residual_reduce_scatter(
     partial: Tensor,
     bank: Tensor,
@@ -93,6 +96,13 @@ def attn_residual_reduce_scatter(
     With `peer_buffers`, which defaults to PLAIT_PEER_BUFFERS, `partial` is in symmetric memory and the kernel reads
     every rank's.
     """
+    if is_dynamo_compiling():
+        shape = bank.shape[0], bank.shape[-1]
+        out = partial.new_empty(shape) if out is None else out
+        prefix_out = partial.new_empty(shape) if prefix_out is None else prefix_out
+        tensors = partial, bank, score_weight, norm_weight, addend, out, prefix_out
+        _SCATTER(MixCall(*tensors, nvb, eps, norm_eps, bool(write_prefix), peer_buffers, name_of(group), TURN))
+        return out, prefix_out
     function, direct = "attn_residual_reduce_scatter", _is_direct(peer_buffers)
     group = transport.resolve(group, function=function)
     with agreement(function, group, partial) as facts:
@@ -125,7 +135,6 @@ def attn_residual_reduce_scatter(
     return call.out, prefix_out
 
 
-@uncompiled
 def attn_residual_all_gather(
     prefix: Tensor,
     bank: Tensor,
@@ -149,6 +158,11 @@ def attn_residual_all_gather(
     With `peer_buffers`, which defaults to PLAIT_PEER_BUFFERS, `out` is in symmetric memory and the kernel writes every
     rank's.
     """
+    if is_dynamo_compiling():
+        out = prefix.new_empty(dist.get_world_size(group) * prefix.shape[0], prefix.shape[-1]) if out is None else out
+        tensors = prefix, bank, score_weight, norm_weight, addend, out, prefix_out
+        _GATHER(MixCall(*tensors, nvb, eps, norm_eps, bool(write_prefix), peer_buffers, name_of(group), TURN))
+        return out
     function, direct = "attn_residual_all_gather", _is_direct(peer_buffers)
     group = transport.resolve(group, function=function)
     with agreement(function, group, prefix) as facts:
@@ -183,3 +197,10 @@ def attn_residual_all_gather(
         _mix(*call)
         transport.all_gather(out, call.out, group, function=function)
     return out
+
+
+def _as_op(function: Callable[..., object]) -> Opaque:
+    return Opaque(function.__name__, MixCall, lambda x, **rest: function(x, **rest), ("bank", "out", "prefix_out"))
+
+
+_SCATTER, _GATHER = _as_op(attn_residual_reduce_scatter), _as_op(attn_residual_all_gather)

@@ -7,12 +7,14 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from plait.core.checks import fail, is_int
 from plait.distributed import layouts, transport
 from plait.distributed.agreement import agreement
-from plait.distributed.uncompiled import uncompiled
+from plait.distributed.calls import PositionsCall, ShardCall, UnshardCall
+from plait.distributed.opaque import TURN, Opaque, name_of, new_handle
 
 Layout = Literal["contiguous", "zigzag"]
 Value = TypeVar("Value")
@@ -94,6 +96,7 @@ class Sharding:
     group: ProcessGroup = field(repr=False)
     rank: int = field(repr=False)
     _cache: dict[Hashable, Any] = field(repr=False, compare=False)
+    _handle: Tensor = field(repr=False, compare=False)
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class Sharding:
         pieces = _lay_out(lengths, group.size(), layout, sizes)
         sizes = tuple(sum(piece.size for piece in own) for own in pieces)
         vars(self).update(lengths=lengths, layout=layout, sizes=sizes, pieces=pieces)
-        vars(self).update(group=group, rank=group.rank(), _cache={})
+        vars(self).update(group=group, rank=group.rank(), _cache={}, _handle=new_handle(self))
 
     @classmethod
     def from_cu_seqlens(
@@ -129,9 +132,10 @@ class Sharding:
                 fail("Sharding", f"cu_seqlens falls from {start} to {stop} at index {index}", fix)
         return cls([stop - start for start, stop in pairwise(bounds)], group=group, layout=layout, sizes=sizes)
 
-    @uncompiled
     def positions(self, device: torch.device | str) -> Tensor:
         """The position of each of this rank's tokens in its sequence, as a new int64 tensor [local tokens]."""
+        if is_dynamo_compiling():
+            return _POSITIONS(PositionsCall(self._handle, torch.device(device), self.sizes[self.rank]))
         own, target = self.pieces[self.rank], torch.empty(0, device=device).device
         return cached(self, ("positions", target), lambda: ranges([piece[1:] for piece in own], target)).clone()
 
@@ -140,9 +144,10 @@ class Sharding:
         firsts = cached(self, "firsts", lambda: list(accumulate(self.lengths, initial=0)))
         return [(firsts[sequence] + start, firsts[sequence] + stop) for sequence, start, stop in self.pieces[rank]]
 
-    @uncompiled
     def shard(self, x: Tensor, dim: int = 0) -> Tensor:
         """A copy of this rank's part of x, which has the whole batch's tokens along `dim`. Nothing travels."""
+        if is_dynamo_compiling():
+            return _SHARD(ShardCall(x, dim, self.sizes[self.rank], self._handle))
         dim = _token_axis("Sharding.shard", x, dim, sum(self.lengths), "the whole batch")
         return take(x, dim, cached(self, ("shard", x.device), lambda: ranges(self._spans(self.rank), x.device)))
 
@@ -156,9 +161,10 @@ class Sharding:
                 row += stop - start
         return ranges([rows for _, rows in sorted(places)], device)
 
-    @uncompiled
     def unshard(self, x: Tensor, dim: int = 0) -> Tensor:
         """The whole batch, on every rank, from each one's part x with tokens along `dim`. All ranks must call it."""
+        if is_dynamo_compiling():
+            return _UNSHARD(UnshardCall(x, dim, sum(self.sizes), self._handle, TURN))
         function = "Sharding.unshard"
         with agreement(function, self.group, x) as facts:
             dim = _token_axis(function, x, dim, self.sizes[self.rank], f"rank {self.rank}")
@@ -170,6 +176,29 @@ class Sharding:
         transport.all_gather(gathered, gathered[self.rank], self.group, function=function)
         index = cached(self, ("unshard", x.device), lambda: self._gathered_rows(x.device))
         return take(gathered.flatten(0, 1).movedim(0, dim), dim, index)
+
+
+def _resized(call: ShardCall | UnshardCall) -> Tensor:
+    shape = list(call.x.shape)
+    shape[call.dim] = call.tokens
+    return call.x.new_empty(shape)
+
+
+_POSITIONS = Opaque(
+    "Sharding.positions",
+    PositionsCall,
+    lambda sharding, device, tokens: sharding.positions(device),
+    result_like=lambda call: torch.empty(call.tokens, dtype=torch.int64, device=call.device),
+)
+_SHARD = Opaque("Sharding.shard", ShardCall, lambda sharding, x, dim, tokens: sharding.shard(x, dim), (), _resized)
+_UNSHARD = Opaque(
+    "Sharding.unshard", UnshardCall, lambda sharding, x, dim, tokens: sharding.unshard(x, dim), (), _resized
+)
+
+
+def op_fields(group: ProcessGroup | None, sharding: Sharding | None) -> tuple[str | None, Tensor | None, Tensor]:
+    """The last fields of a collective's call."""
+    return name_of(group), None if sharding is None else sharding._handle, TURN
 
 
 def cached(sharding: Sharding, key: Hashable, build: Callable[[], Value]) -> Value:

@@ -23,7 +23,12 @@ from plait.residual.checks import check_hidden, checked_call, checked_eps, check
 from plait.residual.ops import MIX
 
 _SCORE = Op(
-    "residual_score", ScoreCall, writes=("scores",), eager=eager.score, portable="plait.residual.portable.score"
+    "residual_score",
+    ScoreCall,
+    writes=("scores",),
+    eager=eager.score,
+    portable="plait.residual.portable.score",
+    assists=True,
 )
 _PREMIX = Op(
     "residual_premix",
@@ -31,16 +36,17 @@ _PREMIX = Op(
     writes=("premixed", "premixed_scores"),
     eager=eager.premix,
     portable="plait.residual.portable.premix",
+    assists=True,
 )
 
 
 @shortcut
-def _score(rows: Tensor, score_weights: Tensor, scores: Tensor, eps: float) -> None:
+def score_rows(rows: Tensor, score_weights: Tensor, scores: Tensor, eps: float) -> None:
     _SCORE(ScoreCall(rows, score_weights, scores, eps))
 
 
 @shortcut
-def _premix(rows: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+def premix_rows(rows: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, _, hidden), reads = rows.shape, scores.shape[2]
     # Each read's scores start at a multiple of 16 bytes, so that every read runs the same kernel.
     premixed_scores = scores.new_empty(reads, (tokens + 3) // 4 * 4)[:, :tokens]
@@ -173,9 +179,9 @@ class ResidualBank:
             shape = *self._bank.shape[:2], self._score_weights.shape[0]
             self._scores = self._bank.new_empty(shape, dtype=torch.float32)
         if scored < nvb:
-            _score(
+            score_rows(
                 self._bank[:, scored:nvb], self._score_weights[first:], self._scores[:, scored:nvb, first:], self._eps
             )
             self._scored_rows = nvb
-        premixed, scores = _premix(self._bank[:, :nvb], self._scores[:, :nvb, first : first + reads])
+        premixed, scores = premix_rows(self._bank[:, :nvb], self._scores[:, :nvb, first : first + reads])
         self._ready = list(zip(premixed.unbind(), scores.unbind(), strict=True))

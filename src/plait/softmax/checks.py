@@ -1,6 +1,7 @@
 """The softmax functions' checks of shapes, dtypes and scalar options. None reads a tensor's values."""
 
 import math
+import operator
 from collections.abc import Sequence
 from numbers import Real
 
@@ -85,6 +86,9 @@ def check_cache(
     dims.check("cache_seqlens", cache_seqlens, "requests", INDICES, "pass one length for each request, not totals")
     if dims["page_size"] == 0:
         dims.fail(f"k_cache has shape {list(k_cache.shape)}, but page_size must be at least 1")
+    # Makes them constants under torch.compile, which can fail on two halves of a cache if all its strides are symbols.
+    for axis in ("page_size", "kv_heads"):
+        operator.index(dims[axis])
 
 
 def check_heads(dims: Dims, k_name: str) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from plait.core.checks import Dims
@@ -11,12 +12,13 @@ from plait.delta import checks, fields
 from plait.delta.options import BetaGate, Gate
 from plait.distributed import transport
 from plait.distributed.agreement import agreement
+from plait.distributed.calls import PrefillCall
 from plait.distributed.delta import stages
 from plait.distributed.delta.plan import Plan, Problem, Splits
+from plait.distributed.opaque import Opaque
 from plait.distributed.pools import Pool, check_pool
 from plait.distributed.requests import bind_requests, requests_of
-from plait.distributed.sharding import Sharding, cached, check_shard, group_of, infer_sharding
-from plait.distributed.uncompiled import uncompiled
+from plait.distributed.sharding import Sharding, cached, check_shard, group_of, infer_sharding, op_fields
 
 _FUNCTION = "distributed.delta_prefill"
 
@@ -27,7 +29,6 @@ def _exchange(x: Tensor, splits: Splits, group: ProcessGroup) -> Tensor:
     return received
 
 
-@uncompiled
 def delta_prefill(
     q: Tensor,
     k: Tensor,
@@ -61,6 +62,14 @@ def delta_prefill(
 
     The result is exact. Only affine maps of states travel, in two rounds however many ranks there are.
     """
+    if is_dynamo_compiling():
+        out = v.new_empty(v.shape) if out is None else out
+        tensors = q, k, v, g, beta, out, state, slots, has_state
+        A_log, dt_bias, lower_bound = Gate(None) if gate is None else gate
+        gating = gate is not None, A_log, dt_bias, lower_bound, beta_gate
+        flags = bool(normalize_qk), bool(compute_padding), bool(update_state)
+        _OP(PrefillCall(*tensors, *gating, scale, pad_slot, *flags, *op_fields(group, sharding)))
+        return out
     group = group_of(_FUNCTION, group, sharding)
     with agreement(_FUNCTION, group, q) as facts:
         dims = Dims(_FUNCTION)
@@ -101,3 +110,10 @@ def delta_prefill(
     if x.out.data_ptr() != result.data_ptr():
         result.copy_(x.out.view(result.shape))
     return result
+
+
+def _run(raw_gate: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None, **rest: Any) -> None:
+    delta_prefill(gate=Gate(A_log, dt_bias, lower_bound) if raw_gate else None, **rest)
+
+
+_OP = Opaque(_FUNCTION, PrefillCall, _run, ("out", "state"))

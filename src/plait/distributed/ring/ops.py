@@ -1,21 +1,23 @@
 """`ring_attention`."""
 
-from typing import Literal, TypedDict, cast, overload
+from typing import Any, Literal, TypedDict, cast, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from typing_extensions import Unpack
 
 from plait.core.checks import Dims
 from plait.core.op import refuse_overlaps
 from plait.distributed.agreement import agreement
+from plait.distributed.calls import RingCall
+from plait.distributed.opaque import Opaque
 from plait.distributed.ring.accumulator import Accumulator
 from plait.distributed.ring.plan import plan_ring
 from plait.distributed.ring.relay import relay
 from plait.distributed.ring.runs import Mask
-from plait.distributed.sharding import Sharding, check_shard, group_of, infer_sharding
-from plait.distributed.uncompiled import uncompiled
+from plait.distributed.sharding import Sharding, check_shard, group_of, infer_sharding, op_fields
 from plait.softmax import checks
 from plait.softmax.ops import batched
 from plait.softmax.options import FAR, Window
@@ -76,7 +78,6 @@ def ring_attention(
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@uncompiled
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -106,6 +107,14 @@ def ring_attention(
     ranks. `k_scale` and `v_scale` are [], [1] or [kv_heads]. Returns `out`, or `(out, lse)`, for this rank's queries,
     and writes nothing else. Partial results are merged in fp32 and rounded once.
     """
+    if is_dynamo_compiling():
+        out = q.new_empty((*q.shape[:-1], v.shape[-1])) if out is None else out
+        *batch, tokens, heads, _ = q.shape
+        lse = q.new_empty((*batch, heads, tokens), dtype=torch.float32) if return_lse else None
+        left, right = (None, None) if window is None else window
+        fields = q, k, v, out, lse, sinks, qv, k_scale, v_scale, bool(causal), left, right, chunk, scale, softcap
+        _OP(RingCall(*fields, *op_fields(group, sharding)))
+        return out if lse is None else (out, lse)
     group = group_of(_FUNCTION, group, sharding)
     with agreement(_FUNCTION, group, q) as facts:
         dims = Dims(_FUNCTION)
@@ -136,3 +145,12 @@ def ring_attention(
     if not return_lse:
         return out
     return out, accumulator.lse[0] if q.dim() == 3 else accumulator.lse
+
+
+def _run(lse: Tensor | None, left: int | None, right: int | None, **rest: Any) -> None:
+    result = ring_attention(window=(left, right), return_lse=True, **rest)
+    if lse is not None:
+        lse.copy_(result[1])
+
+
+_OP = Opaque(_FUNCTION, RingCall, _run, ("out", "lse"))
