@@ -21,7 +21,20 @@ from plait.bench.families import (
     StepCase,
     VerifyCase,
 )
+from plait.bench.model.passes import ModelPass
+from plait.startup.model import Attention, Linear, Residuals
 
+_GDN = Linear(3, "gdn", 1, 2, 32, 32), Attention(1, 4, 2, 32, 32), None
+_KDA = (
+    Linear(5, "kda", 2, 2, 32, 32, lower_bound=-5.0),
+    Attention(2, 2, 2, 48, 32, latent=(32, 16)),
+    Residuals(7, 96, 2),
+)
+PASSES = [
+    ModelPass(name, *shapes, *work)
+    for name, shapes in (("GDN", _GDN), ("KDA", _KDA))
+    for work in ((1, 70, False), (3, 40, True))
+]
 SMALL = [
     PrefillCase("gdn", 4, 8, (150, 7, 64), dim=32),
     PrefillCase("kda", 4, 4, (150, 7, 64), dim=32),
@@ -49,6 +62,7 @@ SMALL = [
     Fp8DecodeCase(4, 2, 32, 32, 3, 64),
     LatentDecodeCase(3, 1, 48, 32, 3, 70, page_size=64),
     RaggedLatentCase("latent-decode", "uneven", 3, 1, 48, (1, 1), (70, 5), 32),
+    *(ways[0] for whole in PASSES for ways in whole.parts()),
 ]
 
 
@@ -60,6 +74,11 @@ def case(request):
 @pytest.fixture
 def small_cases():
     return SMALL
+
+
+@pytest.fixture
+def small_passes():
+    return PASSES
 
 
 @pytest.fixture

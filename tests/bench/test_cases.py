@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 import plait
 from plait.bench import FAMILIES, WrongResult, cases
 from plait.bench.card import KNOWN_CARDS
+from plait.bench.catalogue import BENCHMARKS
 from plait.bench.families import (
     BARE,
     BASELINES,
@@ -210,8 +211,8 @@ def test_replay_moves_81_kib_for_each_fp32_head():
 
 
 def test_every_case_has_its_own_name():
-    assert len({(case.family, case.name) for case in CASES}) == len(CASES)
-    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 36, 8, 12, 1, 12, 11, 6]
+    assert len({(case.family, case.name) for case in BENCHMARKS}) == len(BENCHMARKS)
+    assert [len(cases(family)) for family in FAMILIES] == [11, 19, 24, 24, 22, 28, 8, 9, 36, 8, 12, 1, 12, 11, 6, 6, 17]
     assert {*BASELINES.values(), *WITHOUT_RING.values(), *BARE.values(), *PLAIN, *PLAIN.values()} <= set(CASES)
 
 
@@ -220,7 +221,7 @@ def test_recorded_peers_are_found_by_the_names_of_their_cases():
         return recorded_times("NVIDIA H200", Row(case.family, case.name, case.nbytes, case.flops, 0))
 
     counts = [sum(bool(recorded(case)) for case in cases(family)) for family in FAMILIES]
-    assert counts == [6, 6, 12, 6, 0, 0, 0, 9, 0, 0, 12, 0, 0, 2, 0]
+    assert counts == [6, 6, 12, 6, 0, 0, 0, 9, 0, 0, 12, 0, 0, 2, 0, 0, 0]
 
 
 def test_the_ragged_cases_have_the_lengths_in_their_names():

@@ -21,12 +21,12 @@ def in_empty_folder(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def small_run(monkeypatch, small_cases, card, timed, torch_backend):
+def small_run(monkeypatch, small_cases, small_passes, card, timed, torch_backend):
     monkeypatch.setattr(suite, "has_gpu", lambda: True)
     monkeypatch.setattr(suite, "run_suite", functools.partial(suite.run_suite, device=DEVICE))
     monkeypatch.setattr(suite, "current_card", lambda: card)
-    monkeypatch.setattr("plait.bench.compile_time.MODELS", {})
-    monkeypatch.setattr("plait.bench.families.CASES", small_cases)
+    monkeypatch.setattr("plait.bench.model.configs.MODELS", {})
+    monkeypatch.setattr("plait.bench.catalogue.BENCHMARKS", [*small_cases, *small_passes])
 
 
 def run(line):

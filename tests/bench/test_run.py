@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,21 +12,20 @@ import torch
 import plait
 from plait.bench import time_graph
 from plait.bench.card import measure_card
-from plait.bench.compile_time import Model, serve, time_compile
+from plait.bench.compile_time import time_compile
 from plait.bench.families import AttentionCase, DecodeCase, HostCase, PrefillCase, ResidualCase
+from plait.bench.model.configs import QWEN_35B, Rank
 from plait.bench.peers import PEERS, Peer, sglang_loader
 from plait.bench.results import load
 from plait.bench.runner import measure, plan, run_jobs
 from plait.bench.suite import run_suite
 from plait.bench.timing import CaptureError
-from plait.core.op import record_choices
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("torch_backend")
 
 RESIDUAL = ResidualCase(5, 4, hidden=96)
 ATTENTION = AttentionCase(4, 2, 32, 32, 2, 70, causal=True)
-MODEL = Model("kda", 2, 2, (2, 2, 48, 32), 64, bank_rows=2, dim=32, prefills=((5, 20),), decodes=((3, 20),))
 
 
 @dataclass(frozen=True)
@@ -149,21 +149,26 @@ def test_sglang_kernels_load_without_the_runtime(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False True\n"
 
 
-def test_the_compiled_model_calls_every_op_that_it_needs():
-    with record_choices() as choices:
-        list(serve(MODEL, DEVICE))
-    ops = {"causal_conv", "delta_prefill", "delta_decode", "gated_norm", "append_kv", "attention", "attn_residual"}
-    assert {choice.op for choice in choices} == ops
-
-
-def test_compiling_is_timed_in_a_process_of_its_own(monkeypatch, pytestconfig):
+def test_warm_up_is_timed_in_processes_of_its_own(monkeypatch, pytestconfig):
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath / "src"), prepend=os.pathsep)
-    done = time_compile(MODEL, DEVICE)
-    assert (done.status, done.kernels) == ("ok", 0)
-    monkeypatch.setenv("PLAIT_BACKEND", "nothing")
-    failed = time_compile(MODEL, DEVICE)
+    failed = time_compile(Rank(QWEN_35B, tp=3))
     assert (failed.status, failed.seconds) == ("failed", None)
-    assert "'nothing'" in failed.message
+    assert "tp is 3, which does not divide" in failed.message
+
+
+def test_warm_up_is_timed_on_an_empty_cache_and_then_on_what_it_left(monkeypatch):
+    found = []
+
+    def warm_up(command, env, **options):
+        cache = Path(env["TRITON_CACHE_DIR"])
+        found.append(cache.exists())
+        cache.mkdir(exist_ok=True)
+        (cache / "kernel.cubin").touch()
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr("subprocess.run", warm_up)
+    done = time_compile(Rank(QWEN_35B))
+    assert (found, done.status, done.kernels) == ([False, True], "ok", 1)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import triton
 import plait
 from plait.core import op
 from plait.core.op import record_choices
+from plait.core.rehearsing import Rehearsal, rehearsing
 from plait.delta import ops, replay, speculation
 from plait.delta.eager import prefill as eager
 from tests.delta import cases, draft_cases
@@ -108,6 +109,32 @@ def test_no_trial_starts_during_a_capture(kernel, monkeypatch):
         assert checked_choice().backend != "hopper"
     assert kernel.call_count == 0
     assert checked_choice().backend == "hopper"
+
+
+def rehearsed(times):
+    rehearsal = Rehearsal(note=mock.Mock())
+    with rehearsing(rehearsal), record_choices() as choices:
+        for _ in range(times):
+            plait.delta_prefill(**prefill_case("gdn", [9]))
+    return list(rehearsal.trials.values()), {choice.backend for choice in choices}
+
+
+def test_a_rehearsal_leaves_the_verdict_until_kernels_really_run(kernel):
+    kernel.side_effect = lambda call: call.out.fill_(torch.nan)  # as a kernel that was only noted may leave it
+    (trial,), backends = rehearsed(2)
+    assert (backends, ops._PREFILL._verdicts) == ({"hopper"}, {})
+    kernel.side_effect = eager.launch
+    trial()
+    assert list(ops._PREFILL._verdicts.values()) == [None]
+    assert rehearsed(1) == ([], {"hopper"})
+
+
+def test_a_kernel_that_fails_in_a_rehearsal_is_passed_over_at_once(kernel):
+    kernel.side_effect = TypeError("a descriptor has changed")
+    with pytest.warns(plait.FallbackWarning, match="a descriptor has changed"):
+        trials, backends = rehearsed(1)
+    assert not trials
+    assert "hopper" not in backends
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")

@@ -15,10 +15,10 @@ import torch
 import triton
 
 import plait
+from plait.bench.model import configs
 from plait.core.op import Op
 from plait.startup.config import load_config, read_model
 from tests.core.offline import Unbuilt, offline
-from tests.startup import configs
 from tests.startup.traffic import Traffic
 
 CASES = {

@@ -6,7 +6,7 @@ for case in cases("gdn-prefill"):
     print(case.name, time_graph(work.run) / case.layers)
 """
 
-from plait.bench.families import FAMILIES, cases
+from plait.bench.catalogue import FAMILIES, cases
 from plait.bench.families.base import WrongResult
 from plait.bench.timing import time_graph
 

@@ -231,6 +231,11 @@ def _scratch(rows: Sequence[Row]) -> Iterator[str]:
         yield markdown_table(["Scratch memory", "MiB", "Of q, k and v"], cells)
 
 
+def _modes(rows: Sequence[Row]) -> Iterator[str]:
+    if modes := [f"- {row.case}: {result.mode}" for row in rows for result in row.contenders.values() if result.mode]:
+        yield "\n".join(["The peers' fastest ways:", "", *modes])
+
+
 def _problems(rows: Sequence[Row]) -> Iterator[str]:
     problems: dict[str, list[str]] = {}
     for row in rows:
@@ -288,14 +293,20 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         yield from _sharing_gain(results, family)
         yield from _layout_cost(results, family)
         yield from _scratch(rows)
+        yield from _modes(rows)
         yield from _problems(rows)
     if results.compile:
         yield "### compile"
         cells = [
-            [model, "failed", "-"] if done.seconds is None else [model, f"{done.seconds:.1f}", str(done.kernels)]
+            [
+                model,
+                _time(done.seconds) if done.status == "ok" else "failed",
+                _time(done.cached_seconds),
+                str(done.kernels or "-"),
+            ]
             for model, done in results.compile.items()
         ]
-        yield markdown_table(["Model", "Seconds", "Kernels"], cells)
+        yield markdown_table(["Model", "Seconds from an empty cache", "From a full one", "Kernels"], cells)
         yield from (f"- {model} failed: {done.message}" for model, done in results.compile.items() if done.message)
 
 

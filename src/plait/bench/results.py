@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from plait.bench.card import Card
-from plait.bench.families.base import Case
+from plait.bench.families.base import Benchmark
 from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 
@@ -27,6 +27,7 @@ class Measurement:
     backend: str = ""  # plait's
     message: str = ""
     scratch_bytes: int | None = None  # plait's, where the row has `qkv_bytes`
+    mode: str = ""  # which of several ways it took
 
 
 @dataclass
@@ -49,6 +50,7 @@ class CompileTime:
     seconds: float | None = None
     kernels: int | None = None
     message: str = ""
+    cached_seconds: float | None = None
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Results:
         self.rows.append(new)
         return new
 
-    def add(self, case: Case, contender: str, result: Measurement) -> None:
+    def add(self, case: Benchmark, contender: str, result: Measurement) -> None:
         floor_us = 0.0 if case.family == HOST else self.card.floor_us(case.nbytes, case.flops)
         row = Row(case.family, case.name, case.nbytes, case.flops, floor_us, qkv_bytes=case.qkv_bytes)
         self._place(row).contenders[contender] = result

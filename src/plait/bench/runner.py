@@ -10,17 +10,17 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from plait.bench import timing
-from plait.bench.families.base import Case, Work, WrongResult
+from plait.bench.families.base import Benchmark, Runnable, WrongResult
 from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 from plait.bench.results import Measurement
 from plait.core.op import record_choices
 
-Job = tuple[Case, str]
+Job = tuple[Benchmark, str]
 _MESSAGE_LENGTH = 300
 
 
-def plan(cases: Sequence[Case], peers: Sequence[str], with_plait: bool = True) -> list[Job]:
+def plan(cases: Sequence[Benchmark], peers: Sequence[str], with_plait: bool = True) -> list[Job]:
     """All of plait comes first, so that a run which is cut short loses only peers."""
     contenders = (PLAIT, *peers) if with_plait else peers
     return [(case, contender) for contender in contenders for case in cases if case.has(contender)]
@@ -33,7 +33,7 @@ def summarize(text: str) -> str:
 
 
 @torch.no_grad()
-def _scratch_bytes(work: Work) -> int:
+def _scratch_bytes(work: Runnable) -> int:
     """The most GPU memory that a step holds at once, beyond its inputs and what it returns."""
     gc.collect()  # or an earlier case's tensors could be freed during the step, and count as its scratch
     torch.cuda.reset_peak_memory_stats()
@@ -43,14 +43,15 @@ def _scratch_bytes(work: Work) -> int:
     return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
 
-def measure(case: Case, contender: str, device: str) -> Measurement:
+def measure(case: Benchmark, contender: str, device: str) -> Measurement:
     result = Measurement("ok")
     try:
         work = case.build(contender, device)
-        result.error = work.check()
+        result.mode, result.error = work.mode, work.check()
         with record_choices() as choices, torch.no_grad():
             work.step(0)
-        result.backend = "+".join(sorted({choice.backend for choice in choices}))
+        if contender == PLAIT:
+            result.backend = "+".join(sorted({choice.backend for choice in choices}))
         if contender == PLAIT and case.qkv_bytes and torch.device(device).type == "cuda":
             result.scratch_bytes = _scratch_bytes(work)
         try:
@@ -77,7 +78,7 @@ def _device_works(device: str) -> bool:
     return True
 
 
-def _attempt(case: Case, contender: str, device: str) -> tuple[Measurement, bool]:
+def _attempt(case: Benchmark, contender: str, device: str) -> tuple[Measurement, bool]:
     """Also says whether this process is fit for more. A stray access or a failed capture spoils its CUDA context."""
     result = measure(case, contender, device)
     return result, result.graph and _device_works(device)

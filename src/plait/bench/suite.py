@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from plait.bench.card import current_card
-from plait.bench.compile_time import Model, time_compile
-from plait.bench.families.base import Case
+from plait.bench.compile_time import time_compile
+from plait.bench.families.base import Benchmark
+from plait.bench.model.configs import Rank
 from plait.bench.peers import PEERS, installed_versions
 from plait.bench.report import describe
 from plait.bench.results import Results
@@ -20,10 +21,10 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _fill(results: Results, models: Mapping[str, Model], jobs: Sequence[Job], device: str) -> Iterator[str]:
+def _fill(results: Results, models: Mapping[str, Rank], jobs: Sequence[Job], device: str) -> Iterator[str]:
     """Adds one result at a time, and yields it in a few words."""
     for name, model in models.items():
-        done = results.compile[name] = time_compile(model, device)
+        done = results.compile[name] = time_compile(model)
         yield done.message or f"{done.seconds:.1f} s"
     for (case, contender), result in zip(jobs, run_jobs(jobs, device), strict=True):
         results.add(case, contender, result)
@@ -31,8 +32,8 @@ def _fill(results: Results, models: Mapping[str, Model], jobs: Sequence[Job], de
 
 
 def run_suite(
-    cases: Sequence[Case],
-    models: Mapping[str, Model],
+    cases: Sequence[Benchmark],
+    models: Mapping[str, Rank],
     peers: Sequence[str],
     path: Path,
     device: str = "cuda",

@@ -26,8 +26,8 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
 
 
 def _run(families: Sequence[str], peers: str | None, matches: Sequence[str], with_plait: bool, path: Path) -> "Results":
-    from plait.bench.compile_time import MODELS
-    from plait.bench.families import FAMILIES, cases
+    from plait.bench.catalogue import FAMILIES, cases
+    from plait.bench.model.configs import MODELS
     from plait.bench.peers import PEERS
     from plait.bench.suite import has_gpu, run_suite
 
@@ -74,7 +74,8 @@ def bench(
             metavar="[FAMILY]...",
             show_default="all",
             help="gdn-prefill, kda-prefill, decode, replay, step, verify, host, residual, residual-forms, "
-            "residual-pass, attention, packed-attention, paged-prefill, paged-decode, latent-decode or compile.",
+            "residual-pass, attention, packed-attention, paged-prefill, paged-decode, latent-decode, model, "
+            "model-parts or compile.",
         ),
     ] = None,
     peers: Annotated[

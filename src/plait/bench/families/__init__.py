@@ -1,4 +1,4 @@
-"""The benchmark's cases, by family."""
+"""The cases of single layers, by family."""
 
 import random
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from plait.bench.families.attention import AttentionCase
 from plait.bench.families.base import Case
-from plait.bench.families.decode import DecodeCase
+from plait.bench.families.decode import RING, DecodeCase
 from plait.bench.families.host import HostCase
 from plait.bench.families.paged import (
     LATENT_PAGE_SIZE,
@@ -44,12 +44,11 @@ _HEADS: list[tuple[Literal["gdn", "kda"], int, int]] = [
     ("gdn", 4, 8),
     ("kda", 12, 12),
 ]
-_RING = 16
 _CHAIN_OF_4 = (-1, 0, 1, 2)
 _TREE_OF_8 = (-1, 0, 0, 1, 1, 2, 3, 3)  # 4 deep
 _TREE_OF_16 = (-1, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5, 6, 8, 8, 10, 12)  # 6 deep
 _DRAFTS = [(batch, parents) for parents in (_CHAIN_OF_4, _TREE_OF_8) for batch in (1, 8, 64)] + [(64, _TREE_OF_16)]
-_SINGLE = [DecodeCase(*heads, 1, torch.float32, ring) for ring in (0, _RING) for heads in _HEADS[:2]]
+_SINGLE = [DecodeCase(*heads, 1, torch.float32, ring) for ring in (0, RING) for heads in _HEADS[:2]]
 _RESIDUAL_FORMS: tuple[Literal["plain", "add", "add write"], ...] = ("plain", "add", "add write")
 _GQA = ((16, 2, 256), (32, 8, 128))
 _PACKED = RaggedCase("packed-attention", "mixed causal", 16, 2, 256, MIXED, MIXED)
@@ -87,12 +86,12 @@ CASES: tuple[Case, ...] = (
     *(PrefillCase("kda", 32, 32, lengths) for lengths in (_LONG, _LONGEST)),
     *_UNBOUNDED,
     *_NO_DECAY,
-    *(DecodeCase(*heads, batch, dtype, ring) for ring in (0, _RING) for heads in _HEADS for batch, dtype in _POOLS),
+    *(DecodeCase(*heads, batch, dtype, ring) for ring in (0, RING) for heads in _HEADS for batch, dtype in _POOLS),
     *(StepCase(DecodeCase(*heads, batch, torch.float32)) for heads in _HEADS for batch in (1, 8, 64, 256)),
-    *(StepCase(DecodeCase(*heads, batch, torch.float32, _RING)) for heads in _HEADS[:2] for batch in (8, 64, 256)),
+    *(StepCase(DecodeCase(*heads, batch, torch.float32, RING)) for heads in _HEADS[:2] for batch in (8, 64, 256)),
     *(
         VerifyCase(DecodeCase(*heads, batch, torch.float32, ring), parents)
-        for ring in (0, _RING)
+        for ring in (0, RING)
         for heads in _HEADS[:2]
         for batch, parents in _DRAFTS
     ),
@@ -128,7 +127,6 @@ CASES: tuple[Case, ...] = (
         for heads in (12, 32)
     ),
 )
-FAMILIES = tuple(dict.fromkeys(case.family for case in CASES))
 
 # Cases whose time per token should stay near that of an easier one.
 BASELINES = {
@@ -153,9 +151,3 @@ UNSHARED: dict[Case, Case] = {
 # For attention on other layouts, the plain case whose rate it should come near or pass.
 PLAIN: dict[Case, Case] = {_PACKED: AttentionCase(16, 2, 256, 256, 8, 2048, True)}
 PLAIN.update([*_PAGED_PREFILLS.items(), *((case, _FULL_DECODE) for case in _SAME_KEYS)])
-
-
-def cases(family: str) -> list[Case]:
-    if family not in FAMILIES:
-        raise ValueError(f"cases: {family!r} is not a family of timed cases: use one of {', '.join(FAMILIES)}")
-    return [case for case in CASES if case.family == family]

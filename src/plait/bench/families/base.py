@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,8 +46,8 @@ class TwoPasses:
 class Random:
     """The same draws every time, so that all contenders get the same inputs."""
 
-    def __init__(self, device: str) -> None:
-        self._where: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
+    def __init__(self, device: str, seed: int = 0) -> None:
+        self._where: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(seed)}
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, dtype=dtype, **self._where)
@@ -64,8 +64,23 @@ def spread(size: int) -> list[int]:
     return sorted({0, size // 2, size - 1})
 
 
-class Case(ABC, Generic[Inputs]):
-    """One problem size. Subclasses are frozen dataclasses."""
+class Runnable(Protocol):
+    """One contender, ready to run on one benchmark."""
+
+    @property
+    def mode(self) -> str:
+        """Which of several ways the contender took, if it has any."""
+
+    @property
+    def step(self) -> Step: ...
+
+    def run(self) -> None: ...
+
+    def check(self) -> float: ...
+
+
+class Benchmark(ABC):
+    """A row of the results. Subclasses are frozen dataclasses."""
 
     @property
     @abstractmethod
@@ -95,6 +110,17 @@ class Case(ABC, Generic[Inputs]):
         return 1
 
     @abstractmethod
+    def has(self, contender: str) -> bool:
+        """Whether the contender has kernels for it."""
+
+    @abstractmethod
+    def build(self, contender: str = PLAIT, device: str = "cuda") -> Runnable: ...
+
+
+class Case(Benchmark, Generic[Inputs]):
+    """One problem size of one kind of layer."""
+
+    @abstractmethod
     def inputs(self, device: str) -> Inputs: ...
 
     @abstractmethod
@@ -109,7 +135,6 @@ class Case(ABC, Generic[Inputs]):
         """The same parts of a contender's result."""
 
     def has(self, contender: str) -> bool:
-        """Whether the contender has a kernel for this case."""
         return contender == PLAIT or self.family in PEERS[contender].adapters
 
     def peer_inputs(self, x: Inputs) -> Inputs:
@@ -140,6 +165,7 @@ class Work:
     inputs: Any
     step: Step
     tolerance: float
+    mode: str = ""
 
     @torch.no_grad()
     def run(self) -> None:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 import plait
 from plait.bench.families.base import LAYERS, Case, Random, Sample, Step, spread
+from plait.bench.peers import PLAIT
 from plait.core.checks import dtype_name
 from plait.reference import decode as reference
 
+RING = 16
 SPARE_SLOTS = 3
 STATES_IN_ALL_POOLS = 1024  # far more than L2 holds, so layers of a large batch can share pools
 USUAL_VALUE_HEADS = 32  # names leave these out
@@ -27,6 +29,7 @@ class DecodeInputs(NamedTuple):
     pools: Tensor  # [pools, slots, value_heads, dim, dim]
     rings: list[tuple[Tensor, Tensor, Tensor]]  # one for each pool, or none
     cursors: list[Tensor]  # [slots] for each layer, or none
+    lower_bound: float | None
 
     def pool(self, layer: int) -> Tensor:
         return self.pools[layer % len(self.pools)]
@@ -35,7 +38,7 @@ class DecodeInputs(NamedTuple):
         return plait.ReplayRing(*self.rings[layer % len(self.rings)], self.cursors[layer]) if self.rings else None
 
     def options(self, **others: Any) -> dict[str, Any]:
-        return {"gate": plait.Gate(self.A_log, self.dt_bias), "beta_gate": "sigmoid", **others}
+        return {"gate": plait.Gate(self.A_log, self.dt_bias, self.lower_bound), "beta_gate": "sigmoid", **others}
 
 
 class Memory(NamedTuple):
@@ -65,6 +68,7 @@ class DecodeCase(Case[DecodeInputs]):
     dtype: torch.dtype  # of the pool
     ring: int = 0  # its length, or 0 for plain decode
     dim: int = 128
+    lower_bound: float | None = None  # of the gate
 
     @property
     def family(self) -> str:
@@ -109,6 +113,8 @@ class DecodeCase(Case[DecodeInputs]):
         return LAYERS
 
     def has(self, contender: str) -> bool:
+        if self.ring and self.lower_bound is not None:  # SGLang's ring takes only the unbounded gate
+            return contender == PLAIT
         return super().has(contender) and (contender != "helion" or self.rule == "kda")
 
     def inputs(self, device: str) -> DecodeInputs:
@@ -140,6 +146,7 @@ class DecodeCase(Case[DecodeInputs]):
             pools=random.normal(pools, slots, heads, dim, dim, dtype=self.dtype),
             rings=rings,
             cursors=cursors,
+            lower_bound=self.lower_bound,
         )
 
     def gate_by_head(self, g: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class PrefillCase(Case[PrefillInputs]):
     def expected(self, x: PrefillInputs, layer: int) -> Sample:
         """The reference takes a Python step for each token, so it gives only the start. The fp32 `torch` backend,
         which the tests hold to the reference, gives the rest."""
-        keys, values = self._sampled_heads()
+        keys, values = self.sampled_heads()
         tokens = [t[:, :, keys].float() for t in (x.q, x.k)] + [t[:, :, values].float() for t in (x.v, x.g, x.beta)]
         state, options = x.state[:, values], x.options()
         A_log, dt_bias, lower_bound = options["gate"]
@@ -157,11 +157,11 @@ class PrefillCase(Case[PrefillInputs]):
         return self._parts(*_in_pieces(tokens, state, self.lengths, options)) | {"the start": start}
 
     def sample(self, x: PrefillInputs, layer: int, result: tuple[Tensor, Tensor]) -> Sample:
-        _, values = self._sampled_heads()
+        _, values = self.sampled_heads()
         out, state = result
         return self._parts(out.view_as(x.v)[:, :, values], state[:, values])
 
-    def _sampled_heads(self) -> tuple[list[int], list[int]]:
+    def sampled_heads(self) -> tuple[list[int], list[int]]:
         """A few key heads, and the value heads that use them."""
         group, keys = self.value_heads // self.key_heads, spread(self.key_heads)
         return keys, [key * group + member for key in keys for member in range(group)]

@@ -1,7 +1,8 @@
 """Every attention residual of one forward pass, by default Kimi K3's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,16 @@ _CHECKED_EVERY = 11  # reads. It shares no factor with a block's reads, so it me
 Reader = Callable[..., Tensor]  # (the read's number, prefix, *, addend, prefix_out, out)
 
 
+@dataclass(frozen=True)
+class Reads:
+    """A step, whose reads a whole model can also take between its layers. It returns those that are checked."""
+
+    one_by_one: Callable[[], Iterator[Tensor]]
+
+    def __call__(self, layer: int) -> tuple[Tensor, ...]:
+        return tuple(islice(self.one_by_one(), 0, None, _CHECKED_EVERY))
+
+
 class PassInputs(NamedTuple):
     sublayers: list[Tensor]  # each [tokens, hidden]. The first also stands for the embeddings
     score_weights: Tensor  # [reads, hidden], like the norms'
@@ -29,7 +40,7 @@ class PassInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class ResidualPassCase(Case[PassInputs]):
-    """With a `ResidualBank` if the reads are `shared`, and otherwise with a call for each. A step returns `checked`."""
+    """With a `ResidualBank` if the reads are `shared`, and otherwise with a call for each."""
 
     tokens: int
     shared: bool
@@ -54,7 +65,7 @@ class ResidualPassCase(Case[PassInputs]):
     def writes(self) -> range:
         return range(0, 2 * self.depth, 2 * self.block)
 
-    def _nvb(self, read: int) -> int:
+    def nvb(self, read: int) -> int:
         return sum(write < read for write in self.writes)
 
     def _restarts(self, read: int) -> bool:
@@ -64,7 +75,7 @@ class ResidualPassCase(Case[PassInputs]):
     @property
     def nbytes(self) -> int:
         """Of separate calls, which is the floor that sharing goes below. A sum goes to the prefix or to the bank."""
-        rows = sum(self._nvb(read) + (2 if self._restarts(read) else 4) for read in range(self.reads)) + 1
+        rows = sum(self.nvb(read) + (2 if self._restarts(read) else 4) for read in range(self.reads)) + 1
         return rows * self.tokens * self.hidden * 2
 
     def inputs(self, device: str) -> PassInputs:
@@ -79,21 +90,26 @@ class ResidualPassCase(Case[PassInputs]):
             out=normal(*rows),
         )
 
-    def _forward(self, x: PassInputs, reader: Reader) -> Tensor:
-        for read in range(self.reads):
-            latest = x.sublayers[read % _SUBLAYERS]
-            out = x.out if read % _CHECKED_EVERY else x.checked[read // _CHECKED_EVERY]
-            if self._restarts(read):
-                prefix = latest
-                reader(read, prefix, out=out)
-            else:
-                reader(read, prefix, addend=latest, prefix_out=None if read in self.writes else x.prefix, out=out)
-                prefix = x.prefix
-        return x.checked
+    def reads_by(self, x: PassInputs, new_reader: Callable[[], Reader]) -> Reads:
+        def one_by_one() -> Iterator[Tensor]:
+            reader = new_reader()
+            for read in range(self.reads):
+                latest = x.sublayers[read % _SUBLAYERS]
+                out = x.out if read % _CHECKED_EVERY else x.checked[read // _CHECKED_EVERY]
+                if self._restarts(read):
+                    prefix = latest
+                    yield reader(read, prefix, out=out)
+                else:
+                    yield reader(
+                        read, prefix, addend=latest, prefix_out=None if read in self.writes else x.prefix, out=out
+                    )
+                    prefix = x.prefix
+
+        return Reads(one_by_one)
 
     def _calls(self, x: PassInputs, function: Callable[..., Tensor]) -> Reader:
         def reader(read: int, prefix: Tensor, **tensors: Any) -> Tensor:
-            options = {"nvb": self._nvb(read), "eps": self.eps, "write_prefix": read in self.writes}
+            options = {"nvb": self.nvb(read), "eps": self.eps, "write_prefix": read in self.writes}
             return function(prefix, x.bank, x.score_weights[read], x.norm_weights[read], **options, **tensors)
 
         return reader
@@ -103,7 +119,7 @@ class ResidualPassCase(Case[PassInputs]):
         return lambda read, prefix, **tensors: bank.read(prefix, x.norm_weights[read], **tensors)
 
     def plait_step(self, x: PassInputs) -> Step:
-        return lambda layer: self._forward(x, self._bank(x) if self.shared else self._calls(x, plait.attn_residual))
+        return self.reads_by(x, lambda: self._bank(x) if self.shared else self._calls(x, plait.attn_residual))
 
     def expected(self, x: PassInputs, layer: int) -> Sample:
         some = spread(self.tokens)
@@ -115,10 +131,10 @@ class ResidualPassCase(Case[PassInputs]):
             out=x.out[some],
         )
         calls = self._calls(x, lambda *tensors, out, **options: out.copy_(reference.attn_residual(*tensors, **options)))
-        return self._by_read(self._forward(x, calls))
+        return self._by_read(self.reads_by(x, lambda: calls)(layer))
 
-    def sample(self, x: PassInputs, layer: int, result: Tensor) -> Sample:
-        return self._by_read(result[:, spread(self.tokens)])
+    def sample(self, x: PassInputs, layer: int, result: Sequence[Tensor]) -> Sample:
+        return self._by_read([out[spread(self.tokens)] for out in result])
 
-    def _by_read(self, checked: Tensor) -> Sample:
+    def _by_read(self, checked: Sequence[Tensor]) -> Sample:
         return {f"read {place * _CHECKED_EVERY}": out for place, out in enumerate(checked)}

@@ -1,5 +1,6 @@
 """A layer's whole decode step: the convolution, the gates, the recurrence and the gated norm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,21 @@ from plait.bench.families.base import LAYERS, Case, Random, Sample, Step, spread
 from plait.bench.families.decode import DecodeCase, DecodeInputs
 
 CONV_WIDTH = 4
+
+
+def draw_conv_and_norm(
+    random: Random, rule: str, slots: int, channels: int, out_shape: Sequence[int], layers: int = 1
+) -> tuple[list[plait.Conv], plait.Norm]:
+    """In the layouts and dtypes that SGLang gives Qwen (GDN) and Kimi (KDA)."""
+    kda, history = rule == "kda", CONV_WIDTH - 1
+    weight = random.normal(channels, CONV_WIDTH, dtype=torch.float32 if kda else torch.bfloat16) * 0.5
+    states = [
+        random.normal(slots, history, channels).mT if kda else random.normal(slots, channels, history)
+        for _ in range(layers)
+    ]
+    z, norm_weight = random.normal(*out_shape), random.normal(out_shape[-1])
+    norm = plait.Norm(z, norm_weight, 1e-5, "sigmoid") if kda else plait.Norm(z, norm_weight, 1e-6, "silu")
+    return [plait.Conv(weight, state) for state in states], norm
 
 
 class StepInputs(NamedTuple):
@@ -42,19 +58,13 @@ class StepCase(Case[StepInputs]):
     def layers(self) -> int:
         return LAYERS
 
+    def has(self, contender: str) -> bool:
+        return super().has(contender) and self.bare.has(contender)
+
     def inputs(self, device: str) -> StepInputs:
-        """In the layouts and dtypes that SGLang gives Qwen (GDN) and Kimi (KDA)."""
-        random, bare, kda = Random(device), self.bare, self.bare.rule == "kda"
-        x = bare.draw(random, LAYERS)
-        slots, history = len(x.pool(0)), CONV_WIDTH - 1
-        weight = random.normal(bare.channels, CONV_WIDTH, dtype=torch.float32 if kda else torch.bfloat16) * 0.5
-        states = [
-            random.normal(slots, history, bare.channels).mT if kda else random.normal(slots, bare.channels, history)
-            for _ in range(LAYERS)
-        ]
-        z, norm_weight = random.normal(bare.batch, bare.value_heads, bare.dim), random.normal(bare.dim)
-        norm = plait.Norm(z, norm_weight, 1e-5, "sigmoid") if kda else plait.Norm(z, norm_weight, 1e-6, "silu")
-        return StepInputs(x, [plait.Conv(weight, state) for state in states], norm)
+        random, bare = Random(device), self.bare
+        x, out_shape = bare.draw(random, LAYERS), (bare.batch, bare.value_heads, bare.dim)
+        return StepInputs(x, *draw_conv_and_norm(random, bare.rule, len(x.pool(0)), bare.channels, out_shape, LAYERS))
 
     def plait_step(self, x: StepInputs) -> Step:
         return self.bare.plait_step(x.bare, x.convs, x.norm)

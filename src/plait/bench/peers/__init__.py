@@ -50,6 +50,10 @@ PEERS = {
             "step": "sglang_decode.step",
             "verify": "sglang_decode.verify",
             "residual": "sglang.residual",
+            "residual-pass": "sglang_layers.residual_pass",
+            "layer-prefill": "sglang_layers.linear_prefill",
+            "attention-prefill": "sglang_layers.attention_prefill",
+            "attention-step": "sglang_layers.attention_step",
         },
     ),
     "helion": Peer(

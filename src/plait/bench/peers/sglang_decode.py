@@ -33,7 +33,8 @@ def _decode(kernel: Callable[..., Any], case: DecodeCase, x: DecodeInputs, **key
 
 def decode(case: DecodeCase, x: DecodeInputs) -> Callable[..., Tensor]:
     rule = "kda" if case.rule == "kda" else "gated_delta_rule"
-    return _decode(getattr(load(f"{KERNELS}.fla.fused_recurrent"), f"fused_recurrent_{rule}_packed_decode"), case, x)
+    kernel = getattr(load(f"{KERNELS}.fla.fused_recurrent"), f"fused_recurrent_{rule}_packed_decode")
+    return _decode(kernel, case, x, **{} if x.lower_bound is None else {"lower_bound": x.lower_bound})
 
 
 def replay(case: DecodeCase, x: DecodeInputs) -> Callable[..., Tensor]:
@@ -50,7 +51,7 @@ def helion_replay(case: DecodeCase, x: DecodeInputs) -> Step:
     return _decode(load_helion("kda_replayssm").helion_fused_recurrent_kda_replayssm_decode, case, x)
 
 
-def _gated_norm(rule: str, norm: plait.Norm) -> Callable[[Tensor], Tensor]:
+def gated_norm(rule: str, norm: plait.Norm) -> Callable[[Tensor], Tensor]:
     """Kimi and Qwen each use their own function of this name."""
     z, weight, eps, activation = norm
     kernel = load(f"{KERNELS}.fla.{'fused_norm_gate' if rule == 'kda' else 'layernorm_gated'}").rms_norm_gated
@@ -62,7 +63,7 @@ def _gated_norm(rule: str, norm: plait.Norm) -> Callable[[Tensor], Tensor]:
 
 def step(case: StepCase, x: StepInputs) -> Step:
     update = load(f"{MAMBA}.causal_conv1d_triton").causal_conv1d_update
-    recurrence, norm = (replay if case.bare.ring else decode)(case.bare, x.bare), _gated_norm(case.bare.rule, x.norm)
+    recurrence, norm = (replay if case.bare.ring else decode)(case.bare, x.bare), gated_norm(case.bare.rule, x.norm)
 
     def run(layer: int) -> Tensor:
         weight, state, bias, activation = x.convs[layer]

@@ -36,12 +36,16 @@ def _capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability() if torch.version.cuda and torch.cuda.is_available() else (0, 0)
 
 
+def has_dependent_launch() -> bool:
+    return _capability()[0] >= 9
+
+
 def _true_answers() -> dict[str, Any]:
     """The kernels choose dependent launch and their tiles by these, so a plain no would slow them."""
     major, minor = _capability()
     return {
         "is_cuda": lambda: major > 0,
-        "is_arch_support_pdl": lambda: major >= 9,
+        "is_arch_support_pdl": has_dependent_launch,
         "is_sm90_supported": lambda: major == 9,
         "get_device_sm": lambda: 10 * major + minor,
         "get_jit_cuda_arch": lambda: SimpleNamespace(major=major, minor=minor),
@@ -49,6 +53,7 @@ def _true_answers() -> dict[str, Any]:
         "cdiv": triton.cdiv,
         "next_power_of_2": triton.next_power_of_2,
         "device_context": contextlib.nullcontext,  # a benchmark stays on the current device
+        "envs": SimpleNamespace(SGLANG_USE_AITER=SimpleNamespace(get=bool)),
         "Phase": SimpleNamespace(PREFILL=None),
         "Backend": SimpleNamespace(TC_PIECEWISE=None),
     }

@@ -1,0 +1,1 @@
+"""Whole models: the mixers of a forward pass, and generation in Transformers."""
