@@ -1,10 +1,13 @@
 """Tiny random models. Their weights are large enough that a wrong mixer shows in the logits."""
 
+import inspect
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaModel
 
-from tests.support import DEVICE
+from tests.support import DEVICE, assert_close
 
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 VOCABULARY = 96
 COMMON = {
     "vocab_size": VOCABULARY,
@@ -41,6 +44,13 @@ MODELS = {
     "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
 }
+HYBRIDS = [name for name, sizes in MODELS.items() if "linear_attention" in sizes.get("layer_types", ())]
+PADDINGS = {
+    "none": ["xxxxxxxxxxxxxxxxxxx"] * 2,
+    "left": ["xxxxxxxxxxxxxxxxxxx", "........xxxxxxxxxxx"],
+    "right": ["xxxxxxxxxxxxxxxx...", "xxxxxxxxxxxxxxxxxxx"],
+    "holes": ["..xx.xxxxxxxx..xxxx", "x......xxxxxxxxx.x."],
+}
 
 
 def tiny_config(name, **changes):
@@ -57,6 +67,8 @@ def tiny_model(name, factory=AutoModelForCausalLM, **changes):
             parameter.data.uniform_(-4, -1)
         if parameter_name.endswith("sinks"):
             parameter.data.uniform_(1, 4)
+        if parameter_name.endswith(("_attn.norm.weight", "o_norm.weight", "dt_bias")):  # they start out all alike
+            parameter.data.uniform_(0.5, 1.5)
     return model.to(DEVICE).eval()
 
 
@@ -74,3 +86,19 @@ def tokens(batch, length):
 
 def padding_mask(*rows):
     return torch.tensor([[mark == "x" for mark in row] for row in rows], device=DEVICE).long()
+
+
+def on(cache):
+    """The keyword that passes a cache, by this version's name for it."""
+    return {CACHE: cache}
+
+
+def generate(model, ids, max_new_tokens=3, **options):
+    outputs = {"output_logits": True, "return_dict_in_generate": True}
+    options = {"disable_compile": "compile_config" not in options} | options
+    return model.generate(ids, max_new_tokens=max_new_tokens, do_sample=False, **outputs, **options)
+
+
+def assert_same_generation(actual, expected):
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(torch.stack(actual.logits), torch.stack(expected.logits))

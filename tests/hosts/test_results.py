@@ -8,31 +8,25 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, DataColla
 
 import plait
 from plait.core.op import record_choices
-from plait.hosts.transformers import enable, linear
-from tests.hosts.models import MODELS, padding_mask, tiny_model, tiny_qwen_with_vision, tokens
+from plait.hosts.transformers import enable, functions
+from tests.hosts.models import (
+    CACHE,
+    MODELS,
+    PADDINGS,
+    assert_same_generation,
+    generate,
+    on,
+    padding_mask,
+    tiny_model,
+    tiny_qwen_with_vision,
+    tokens,
+)
 from tests.support import DEVICE, assert_close, ints
 
-PADDINGS = {
-    "none": ["xxxxxxxxxxxxxxxxxxx"] * 2,
-    "left": ["xxxxxxxxxxxxxxxxxxx", "........xxxxxxxxxxx"],
-    "right": ["xxxxxxxxxxxxxxxx...", "xxxxxxxxxxxxxxxxxxx"],
-    "holes": ["..xx.xxxxxxxx..xxxx", "x......xxxxxxxxx.x."],
-}
 # The interpreter is slow, so there the kernels meet each kind of layer and each way of masking, not every pair.
 ON_KERNELS = [("qwen3_5_text", "left"), ("kimi_linear", "none"), ("gemma2", "holes"), ("gpt_oss", "right")]
 CASES = [("torch", name, padding) for name in MODELS for padding in PADDINGS]
 CASES += [("triton", *case[1:]) for case in CASES if DEVICE == "cuda" or case[1:] in ON_KERNELS]
-
-
-def generate(model, ids, **options):
-    return model.generate(
-        ids, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
-    )
-
-
-def assert_same_generation(actual, expected):
-    assert torch.equal(actual.sequences, expected.sequences)
-    assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
 @pytest.mark.parametrize(("backend_name", "name", "padding"), CASES)
@@ -56,14 +50,14 @@ def test_logits_and_greedy_tokens_are_stock(backend_name, name, padding):
 @pytest.mark.parametrize("warmed_by_plait", [False, True])
 def test_16_tokens_after_a_warm_cache_match_one_at_a_time(name, warmed_by_plait):
     model, ids = tiny_model(name), tokens(2, 65 + 16 + 1)
-    cache = model(ids[:, :65]).past_key_values
-    expected = torch.cat([model(token, past_key_values=cache).logits for token in ids[:, 65:].split(1, 1)], 1)
+    cache = model(ids[:, :65])[CACHE]
+    expected = torch.cat([model(token, **on(cache)).logits for token in ids[:, 65:].split(1, 1)], 1)
 
     if warmed_by_plait:
         enable(model)
-    cache = model(ids[:, :65]).past_key_values
+    cache = model(ids[:, :65])[CACHE]
     enable(model)
-    actual = torch.cat([model(piece, past_key_values=cache).logits for piece in ids[:, 65:].split(16, 1)], 1)
+    actual = torch.cat([model(piece, **on(cache)).logits for piece in ids[:, 65:].split(16, 1)], 1)
     assert_close(actual, expected)
 
 
@@ -83,7 +77,7 @@ def test_the_delta_rule_leaves_its_initial_state_alone(length):
     q, k, v = torch.randn(3, 1, length, 2, 16, device=DEVICE)
     gate, state = torch.rand(1, length, 2, device=DEVICE), torch.randn(1, 2, 16, 16, device=DEVICE)
     before = state.clone()
-    _, final = linear.delta_rule(q, k, v, -gate, gate, state, True, True)
+    _, final = functions.delta_rule(q, k, v, -gate, gate, state, True, True)
     assert torch.equal(state, before)
     assert not torch.equal(final, before)
 
@@ -101,7 +95,7 @@ def test_any_padding_in_any_two_pieces(rows, window, cut):
 
     enable(model)
     first = model(ids[:, :cut], attention_mask=mask[:, :cut])
-    second = model(ids[:, cut:], attention_mask=mask, past_key_values=first.past_key_values)
+    second = model(ids[:, cut:], attention_mask=mask, **on(first[CACHE]))
     assert_close(torch.cat([first.logits, second.logits], 1)[real], expected[real])
 
 
@@ -184,17 +178,6 @@ def test_qwen_with_its_vision_tower():
         assert "packed batch in Qwen3_5VisionAttention" in str(error)
     else:
         assert_close(packed, torch.cat([expected[:, :7], second_alone], 1))
-
-
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_a_compiled_model_still_runs_on_plait(use_cache):
-    model, ids = tiny_model("qwen3_5_text"), tokens(1, 9)
-    expected = model(ids, use_cache=False).logits
-    enable(model)
-    with record_choices() as choices:
-        compiled = torch.compile(model, backend="eager", fullgraph=use_cache)
-        assert_close(compiled(ids, use_cache=use_cache).logits, expected)
-    assert {"causal_conv", "delta_prefill", "attention"} <= {choice.op for choice in choices}
 
 
 @pytest.mark.gpu

@@ -10,10 +10,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import plait
 from plait.core.op import record_choices
 from plait.hosts.transformers import disable, enable
-from tests.hosts.models import tiny_config, tiny_model, tokens
+from tests.hosts.models import (
+    CACHE,
+    PADDINGS,
+    assert_same_generation,
+    generate,
+    on,
+    padding_mask,
+    tiny_config,
+    tiny_model,
+    tokens,
+)
 from tests.support import DEVICE, assert_close
 
-QWEN_OPS = ["causal_conv", "delta_prefill", "attention", "causal_conv", "delta_prefill"]
+QWEN_OPS = ["causal_conv", "delta_prefill", "gated_norm", "attention", "causal_conv", "delta_prefill", "gated_norm"]
 HALVES = torch.tensor([0, 2, 4])
 PACKED = {"cu_seq_lens_q": HALVES, "cu_seq_lens_k": HALVES}
 
@@ -51,6 +61,7 @@ def test_disable_restores_everything_even_after_enabling_twice():
     assert torch.equal(model(ids).logits, logits)
     assert model.config is config
     assert [set(vars(module)) for module in model.modules()] == attributes
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_models_with_one_class_and_one_config_are_independent():
@@ -178,10 +189,10 @@ def test_a_packed_batch_is_refused_before_it_reaches_a_warm_cache():
     model, ids = tiny_model("qwen3_5_text"), tokens(1, 9)
     expected = model(ids).logits[:, 5:]
     enable(model)
-    cache = model(ids[:, :5]).past_key_values
+    cache = model(ids[:, :5])[CACHE]
     with pytest.raises(NotImplementedError, match="packed batch with a cache"):
-        model(ids[:, 5:], past_key_values=cache, use_cache=False, **dict.fromkeys(PACKED, HALVES.to(DEVICE)))
-    assert_close(model(ids[:, 5:], past_key_values=cache).logits, expected)
+        model(ids[:, 5:], use_cache=False, **on(cache), **dict.fromkeys(PACKED, HALVES.to(DEVICE)))
+    assert_close(model(ids[:, 5:], **on(cache)).logits, expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "kimi_linear"])
@@ -192,16 +203,54 @@ def test_sequences_packed_by_position_alone_are_refused(name):
         model(tokens(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]], device=DEVICE), use_cache=False)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
-def test_a_static_cache_is_refused(name):
-    model = tiny_model(name)
-    enable(model)
-    with pytest.raises(NotImplementedError, match="static cache"):
-        model.generate(tokens(1, 4), max_new_tokens=3, cache_implementation="static")
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("loaded_with_it", [False, True])
+def test_the_attention_implementation_needs_no_enable(name, loaded_with_it, tmp_path):
+    model, mask = tiny_model(name), padding_mask(*PADDINGS["left" if loaded_with_it else "holes"])
+    ids = tokens(*mask.shape)
+    expected = generate(model, ids, attention_mask=mask)
+    if loaded_with_it:
+        model.save_pretrained(tmp_path)
+        options = {"attn_implementation": "plait", "experts_implementation": "eager"}
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, **options).to(DEVICE)
+    else:
+        model.set_attn_implementation("plait")
+    with record_choices() as choices:
+        assert_same_generation(generate(model, ids, attention_mask=mask), expected)
+    assert len(choices) >= 6
+
+    model.set_attn_implementation("eager")
+    assert ops_run_by(model) == []
 
 
-def test_gradients_are_refused():
-    model = tiny_model("qwen3_5_text")
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"output_attentions": True}, "output_attentions"),
+        ({"attention_mask": torch.zeros(1, 1, 4, 9)}, "custom attention mask"),
+        ({"cu_seq_lens_q": HALVES}, "packed batch with only cu_seq_lens_q"),
+        (PACKED, "packed batch with a cache"),
+    ],
+)
+def test_the_attention_implementation_alone_refuses_as_clearly(keywords, message):
+    model = tiny_model("llama")
+    model.set_attn_implementation("plait")
+    cache = model(tokens(1, 5))[CACHE]
+    keywords = {key: value.to(DEVICE) if torch.is_tensor(value) else value for key, value in keywords.items()}
+    with pytest.raises(NotImplementedError, match=f"{message}.*another attn_implementation"):
+        model(tokens(1, 4), **on(cache), **keywords)
+
+
+@pytest.mark.parametrize(("entries", "message"), [(3, "4 tokens on an attention_mask"), (5, "a mask for 5 keys on 4")])
+def test_a_mask_of_another_length_is_refused(entries, message):
+    model = tiny_model("llama")
     enable(model)
-    with torch.enable_grad(), pytest.raises(plait.InputError, match="forward-only"):
+    with pytest.raises(NotImplementedError, match=message):
+        model(tokens(1, 4), attention_mask=padding_mask("x" * entries), use_cache=False)
+
+
+def test_a_model_with_its_own_attention_code_cannot_use_the_mask():
+    config = AutoConfig.for_model("bloom", vocab_size=96)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="plait").to(DEVICE)
+    with pytest.raises((NotImplementedError, AttributeError), match="models that work on their attention mask"):
         model(tokens(1, 4))

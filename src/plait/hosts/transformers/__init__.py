@@ -1,4 +1,4 @@
-"""Routes a loaded Transformers model's softmax, delta-rule and convolution calls through plait."""
+"""Runs Transformers models on plait. Importing this also registers `attn_implementation="plait"`."""
 
 from plait.hosts.transformers.switch import disable, enable
 

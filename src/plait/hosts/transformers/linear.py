@@ -1,79 +1,64 @@
-"""The module-level functions that Transformers' linear-attention layers call, on plait."""
+"""The `forward` that a linear-attention layer gets. Each call takes the fastest of three ways that is right for it."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.activations import ACT2FN
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
-from plait import causal_conv, delta_decode, delta_prefill
-from plait.hosts.transformers.refusals import refuse
+from plait.hosts.transformers.layers import Kind
+from plait.hosts.transformers.mixer import mix
+from plait.hosts.transformers.refusals import cache_in
+from plait.hosts.transformers.reroute import reroute
+from plait.hosts.transformers.states import plain_entry
+from plait.hosts.transformers.stock import is_training, needs_gradient
 
-# Other models use some of the same names with other meanings.
-MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "kimi_linear", "olmo_hybrid")
-
-
-def delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    *,
-    cu_seqlens: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """States are [batch, heads, key_dim, value_dim]. `initial_state` is left alone, as a cache may roll back to it."""
-    cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens  # Qwen renames the keyword, and Kimi does not
-    options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "normalize_qk": use_qk_l2norm_in_kernel}
-    batch, tokens, heads, value_dim = v.shape
-    state = None if initial_state is None else initial_state.mT
-    if not output_final_state:
-        return delta_prefill(q, k, v, g, beta, state, update_state=False, **options), None
-    # The cache copies a new state's strides, so later steps find it in plait's own layout.
-    state = v.new_zeros(batch, heads, value_dim, k.shape[-1], dtype=torch.float32) if state is None else state.clone()
-    if tokens == 1:
-        out = delta_decode(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state, normalize_qk=use_qk_l2norm_in_kernel)
-        out = out[:, None]
-    else:
-        out = delta_prefill(q, k, v, g, beta, state, **options)
-    return out, state.mT
+_PARAMETERS = {"self", "hidden_states", "cache", "cache_params", "attention_mask", "kwargs"}
 
 
-def conv_update(
-    x: Tensor,
-    conv_state: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    cu_seqlens: Tensor | None = None,
-) -> Tensor:
-    """x is [batch, channels, tokens]."""
-    if activation in ("silu", "swish"):
-        return causal_conv(x.mT, weight, bias, conv_state, cu_seqlens=cu_seqlens).mT
-    out = causal_conv(x.mT, weight, bias, conv_state, cu_seqlens=cu_seqlens, activation=None).mT
-    return out if activation is None else ACT2FN[activation](out)
+def _wants_stock(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """For a call with autograd on."""
+    cache = cache_in(keywords)
+    if cache is not None and keywords.get("cu_seq_lens_q") is not None:
+        return True
+    given = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
+    if cache is not None and layer.layer_idx < len(cache.layers):
+        entry = cache.layers[layer.layer_idx]
+        given += [*entry.conv_states.values(), *entry.recurrent_states.values()]
+    return needs_gradient(*given, *layer.parameters())
 
 
-def conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **keywords: Any
-) -> Tensor:
-    """A warm cache has already put its history in front of x."""
-    if keywords.get("dilation", 1) != 1:
-        refuse("a dilated convolution")
-    return conv_update(x, None, weight, bias, activation, keywords.get("cu_seq_lens_q"))
+def _is_watched(module: nn.Module) -> bool:
+    """Whether someone expects this module to be called: a hook, Accelerate, an adapter or another library's kernel."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        return True
+    return not type(module).__module__.startswith(("transformers.models.", "torch.nn.modules."))
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": conv,
-    "causal_conv1d_update": conv_update,
-    "torch_chunk_gated_delta_rule": delta_rule,
-    "torch_recurrent_gated_delta_rule": delta_rule,
-    "chunk_kimi_delta_attention": delta_rule,
-    "recurrent_kimi_delta_attention": delta_rule,
-}
+def _can_absorb(layer: nn.Module, kind: Kind) -> bool:
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        return False
+    return not any(_is_watched(getattr(layer, name)) for name in ("conv1d", kind.norm, *kind.absorbed))
+
+
+@functools.cache
+def forward_on_plait(stock: Callable[..., Tensor], kind: Kind | None) -> Callable[..., Tensor]:
+    rerouted = reroute(stock)
+    known = kind if set(inspect.signature(stock).parameters) <= _PARAMETERS else None
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        if is_training(self) or (torch.is_grad_enabled() and _wants_stock(self, arguments, keywords)):
+            return stock(self, *arguments, **keywords)
+        cache = cache_in(keywords)
+        entry = None if cache is None else plain_entry(cache, self.layer_idx)
+        if known is None or len(arguments) > 1 or (entry is None and cache is not None) or not _can_absorb(self, known):
+            return rerouted(self, *arguments, **keywords)
+        x, padding = arguments[0] if arguments else keywords["hidden_states"], keywords.get("attention_mask")
+        if padding is not None:
+            x = x * padding.unsqueeze(2).to(x.dtype)
+        return mix(known, self, x, entry, keywords.get("cu_seq_lens_q"))
+
+    return forward

@@ -1,42 +1,34 @@
 """Turns a model's mask into attention arguments, once for each forward pass, so that no layer waits for the device."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from plait.hosts.transformers.refusals import advice, refuse, refuse_custom_mask
+from plait.hosts.transformers.layouts import Picks, Runs, Span, Unread, ends_at, pick, read_layout, unpadded
+from plait.hosts.transformers.patterns import Pattern, evaluate, guess_pattern, is_plain, read_pattern
+from plait.hosts.transformers.refusals import CUSTOM_MASK, advice, refuse
+from plait.hosts.transformers.stock import StockMask
 
-PAGE_SIZE = 16
+_DEFAULTS = {"q_offset": 0, "kv_offset": 0, "mask_function": masking_utils.causal_mask_function, "attention_mask": None}
 
-
-class Runs(NamedTuple):
-    """Any padding, as a paged batch: each row's real keys, moved to its front, are the cache.
-
-    Every query sees one range of those keys, so the queries fall into runs that each make a request. A run is either
-    causal, or flat: all of its queries see the same keys, as padding after the last real token does.
-    """
-
-    key_order: Tensor  # [batch, a whole number of pages]
-    page_table: Tensor  # [runs, pages]
-    cu_seqlens: Tensor
-    first_key: Tensor
-    causal_ends: Tensor | None  # where each run's keys end: at `first_key` for runs of the other kind
-    flat_ends: Tensor | None
+Layout = Span | Picks | Runs | Unread | None
 
 
 class Mask(NamedTuple):
     """What the layers get in place of a mask tensor. As a tuple, it follows a model that is spread over devices."""
 
-    left: int | None  # a query sees this many positions back, or all of them
-    right: int | None
-    first_key: Tensor | None = None  # for padding on the left alone
-    runs: Runs | None = None
-    packed: bool = False  # positions restart, so the layer must be given boundaries
+    pattern: Pattern
+    layout: Layout = None  # None if every key counts
+    key_count: int = 0  # that the layout was made for
+    stock: StockMask | None = None  # if autograd was on
+
+    @property
+    def ndim(self) -> int:
+        """`generate` may make the masks ahead of the model, which then takes those of four axes as finished."""
+        return 4
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(advice(f"models that work on their attention mask (mask.{name})"))
@@ -46,91 +38,47 @@ class Mask(NamedTuple):
             refuse("models that work on their attention mask (mask[...])")
         return tuple.__getitem__(self, index)
 
-
-def _tightest(bounds: list[int | None]) -> int | None:
-    return min([bound for bound in bounds if bound is not None], default=None)
-
-
-def _pattern(rule: Callable[..., Any]) -> Mask:
-    """One of Transformers' mask functions, before any padding."""
-    if rule is masking_utils.causal_mask_function:
-        return Mask(None, 0)
-    if rule is masking_utils.bidirectional_mask_function:
-        return Mask(None, None)
-    maker = rule.__qualname__.partition(".")[0]
-    if rule.__module__ == masking_utils.__name__:
-        captured = inspect.getclosurevars(rule).nonlocals
-        if maker == "sliding_window_overlay":
-            return Mask(captured["sliding_window"] - 1, None)
-        if maker == "sliding_window_bidirectional_overlay":
-            return Mask(captured["sliding_window"], captured["sliding_window"])
-        if maker == "and_masks":
-            parts = [_pattern(part) for part in captured["mask_functions"]]
-            left, right = _tightest([part.left for part in parts]), _tightest([part.right for part in parts])
-            return Mask(left, right, packed=any(part.packed for part in parts))
-        if maker == "remap_positions_for_packed_sequence":  # within a sequence, distances stay as they are
-            return _pattern(captured["mask_function"])
-        if maker == "packed_sequence_mask_function":  # torch.compile adds this rule whatever the positions
-            return Mask(None, None, packed=bool(captured["packed_sequence_mask"].any()))
-    refuse(f"this model's mask pattern ({maker})")
+    def __radd__(self, scores: Any) -> NoReturn:
+        refuse("models that work on their attention mask (scores + mask)")
 
 
-def _runs(real: Tensor, queries: int, left: int | None, right: int | None) -> Runs:
-    """`real` [batch, keys] marks the keys that are no padding. The queries are the last positions."""
-    batch, keys = real.shape
-    before = F.pad(real.cumsum(1), (1, 0))  # how many real keys lie before each position
-    position = torch.arange(keys - queries, keys, device=real.device)
-    # Windows count positions, padding included, so their width in real keys varies.
-    start = before[:, torch.zeros_like(position) if left is None else (position - left).clamp(min=0)]
-    end = before[:, torch.full_like(position, keys) if right is None else (position + right + 1).clamp(max=keys)]
-    causal = real[:, keys - queries :] if right == 0 else torch.zeros_like(end, dtype=torch.bool)
+def _plan(request: Mapping[str, Any]) -> tuple[Pattern, Layout]:
+    queries, keys, first = request["q_length"], request["kv_length"], request["kv_offset"]
+    rule, padding, compiling = request["mask_function"], request["attention_mask"], torch.compiler.is_compiling()
+    if padding is not None and padding.dim() != 2:
+        return Pattern(None, None, refusal=CUSTOM_MASK), None
+    unreadable = compiling and not is_plain(rule)
+    # Transformers forbids that skip in a step on a static cache, which may be captured in a graph.
+    may_be_captured = compiling or not request.get("allow_is_causal_skip", True)
+    if queries == 1 and may_be_captured and (padding is not None or unreadable):
+        return Pattern(None, None), pick(evaluate(request)[:, 0])
 
-    same_start, same_end = start.diff() == 0, end.diff() == 0
-    slides = same_start if left is None else same_start | ((end - start)[:, 1:] == left + 1)
-    continues = (causal[:, 1:] == causal[:, :-1]) & torch.where(causal[:, 1:], slides, same_start & same_end)
-    firsts = F.pad(~continues, (1, 0), value=True).flatten().nonzero().squeeze(1)
-    cu_seqlens = F.pad(firsts, (0, 1), value=batch * queries)
-    start, end, causal = start.flatten()[firsts], end.flatten()[cu_seqlens[1:] - 1], causal.flatten()[firsts]
+    pattern, departures = guess_pattern(request) if unreadable else (read_pattern(rule), None)
+    sees_all = pattern.left is None and pattern.right is None
+    if pattern.refusal or (sees_all and padding is None and departures is None):
+        return pattern, None
+    # A static cache has rows beyond the last query, and counts the filled ones on the device.
+    end = keys if sees_all else request["q_offset"] + queries - first
+    if pattern.right and (isinstance(end, Tensor) or end != keys):
+        return pattern._replace(refusal=advice("a two-sided window on keys that go past the queries")), None
+    if not isinstance(end, Tensor) and end > keys:
+        fix = "give the mask an entry for each token so far, and a static cache room for them"
+        return pattern._replace(refusal=advice(f"{end} tokens on an attention_mask or cache of {keys}", fix)), None
 
-    pages = -(-keys // PAGE_SIZE)
-    return Runs(
-        key_order=F.pad((~real).byte().argsort(dim=1, stable=True), (0, pages * PAGE_SIZE - keys)),
-        page_table=((firsts // queries)[:, None] * pages + torch.arange(pages, device=real.device)).int(),
-        cu_seqlens=cu_seqlens.int(),
-        first_key=start.int(),
-        causal_ends=torch.where(causal, end, start).int() if causal.any() else None,
-        flat_ends=None if causal.all() else torch.where(causal, start, end).int(),
-    )
+    real = None if padding is None else masking_utils.prepare_padding_mask(padding, keys, first)[:, first:]
+    if real is not None and not compiling:
+        return pattern, read_layout(real[:, : int(end)], queries, pattern.left, pattern.right)
+    ends = ends_at(end, request["batch_size"], request["device"])
+    return pattern, unpadded(ends) if real is None and departures is None else Unread(real, ends, departures)
 
 
-def plan_mask(
-    *,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | None = None,
-    **_: Any,
-) -> Mask:
+def plan_mask(**request: Any) -> Mask:
     """Transformers' mask interface. `attention_mask` [batch, tokens so far] is true for real tokens."""
-    pattern = _pattern(mask_function)
-    left, right = pattern.left, pattern.right
-    has_positions = left is not None or right is not None
-    if isinstance(q_offset, Tensor) or (has_positions and q_offset + q_length != kv_offset + kv_length):
-        refuse(
-            "a static cache, or an attention_mask longer than the tokens",
-            "use the default DynamicCache and one mask entry for each token so far",
-        )
-    if attention_mask is None:
-        return pattern
-    if attention_mask.dim() != 2:
-        refuse_custom_mask()
-    real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    real = real[:, kv_offset : kv_offset + kv_length]
-    unpadded, left_padded = torch.stack([real.all(), (real[:, 1:] >= real[:, :-1]).all()]).tolist()
-    if unpadded:
-        return pattern
-    if left_padded:
-        return Mask(left, right, first_key=(~real).sum(1, dtype=torch.int32))
-    return Mask(left, right, runs=_runs(real, q_length, left, right))
+    request = _DEFAULTS | request
+    if isinstance(request["attention_mask"], Mask):
+        return request["attention_mask"]
+    pattern, layout = _plan(request)
+    stock = StockMask(request) if torch.is_grad_enabled() else None
+    if pattern.refusal and stock is None:
+        raise NotImplementedError(pattern.refusal)
+    return Mask(pattern, layout, request["kv_length"], stock)

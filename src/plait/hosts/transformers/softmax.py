@@ -1,25 +1,50 @@
 """Transformers' attention interface, on plait."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plait import attention, paged_attention
-from plait.hosts.transformers.masks import PAGE_SIZE, Mask, Runs
-from plait.hosts.transformers.refusals import PASS_BOUNDARIES, refuse, refuse_custom_mask, refuse_keywords
+from plait.hosts.transformers import refusals
+from plait.hosts.transformers.attending import attend_to, is_padded
+from plait.hosts.transformers.layouts import Span
+from plait.hosts.transformers.masks import Mask
+from plait.hosts.transformers.patterns import Pattern
+from plait.hosts.transformers.refusals import advice, refuse, why_not_keywords
+from plait.hosts.transformers.room import watch_cache, with_room
+from plait.hosts.transformers.stock import attend_as_stock, is_training, needs_gradient
 
 
-def _attend_in_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, left: int | None, **options: Any) -> Tensor:
-    rows = torch.arange(len(q), device=q.device)[:, None]
-    k, v = (x[rows, runs.key_order].reshape(-1, PAGE_SIZE, *x.shape[2:]) for x in (k, v))
-    options.update(cu_seqlens_q=runs.cu_seqlens, first_key=runs.first_key)
-    parts = [
-        paged_attention(q.flatten(0, 1), k, v, runs.page_table, ends, window=window, **options)
-        for ends, window in ((runs.causal_ends, (left, 0)), (runs.flat_ends, None))
-        if ends is not None
-    ]
-    return sum(parts[1:], parts[0]).unflatten(0, q.shape[:2])  # each part is zero on the other's runs
+def _own_mask(module: nn.Module, keywords: Mapping[str, Any]) -> Mask:
+    """Layers such as a vision tower's make no mask, and describe themselves."""
+    causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
+    reach = None if window is None else window - 1
+    return Mask(Pattern(reach, 0 if causal else reach))
+
+
+def _why_not(module: nn.Module, queries: int, keys: int, mask: Any, keywords: Mapping[str, Any]) -> str | None:
+    if refusal := why_not_keywords(keywords, getattr(module, "config", None)):
+        return refusal
+    if keywords["dropout"]:
+        return advice(f"attention dropout ({keywords['dropout']})", "call model.eval()")
+    packed = keywords.get("cu_seq_lens_q") is not None
+    if mask is None:  # any boundaries count the text's tokens, not this layer's
+        fix = "pad the sequences and pass attention_mask"
+        return advice(f"a packed batch in {type(module).__name__}", fix) if packed else None
+    if not isinstance(mask, Mask):
+        return refusals.CUSTOM_MASK
+    if mask.pattern.refusal:
+        return mask.pattern.refusal
+    if mask.layout is not None and mask.key_count != keys:
+        return advice(f"a mask for {mask.key_count} keys on {keys}", "give it an entry for each token so far")
+    if not packed:
+        return refusals.PACKED_BY_POSITION if mask.pattern.packed else None
+    if mask.pattern.right == 0 and keys != queries:
+        return refusals.PACKED_WITH_CACHE
+    return refusals.PACKED_WITH_PADDING if is_padded(mask.layout) else None
 
 
 def attend(
@@ -30,44 +55,30 @@ def attend(
     attention_mask: Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    *,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
     **keywords: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, dim], the cached keys included, and returns [batch, tokens, heads, dim]."""
-    refuse_keywords(keywords)
-    if dropout:
-        refuse(f"attention dropout ({dropout})", "call model.eval()")
-    mask = attention_mask
-    if mask is None:  # layers such as a vision tower's make no mask, and describe themselves
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        reach = None if sliding_window is None else sliding_window - 1
-        mask = Mask(reach, 0 if causal else reach)
-    if not isinstance(mask, Mask):
-        refuse_custom_mask()
-    if cu_seq_lens_q is None and mask.packed:
-        refuse("a packed batch with only position_ids that restart", PASS_BOUNDARIES)
-    if cu_seq_lens_q is not None and attention_mask is None:  # the boundaries count the text's tokens, not this layer's
-        refuse(f"a packed batch in {type(module).__name__}", "pad the sequences and pass attention_mask")
-    if cu_seq_lens_q is not None and (mask.first_key is not None or mask.runs is not None):
-        refuse("a packed batch with padding", "drop attention_mask")
+    keywords.update(dropout=dropout, scaling=scaling)
+    refusal, sinks = _why_not(module, query.shape[2], key.shape[2], attention_mask, keywords), keywords.get("s_aux")
+    # With autograd on nothing is refused, since a later layer may need the gradients that this one does not.
+    if is_training(module) or needs_gradient(query, key, value, sinks) or (refusal and torch.is_grad_enabled()):
+        if not isinstance(attention_mask, Mask):
+            return attend_as_stock(module, query, key, value, attention_mask, keywords)
+        if attention_mask.stock is None:
+            refuse("gradients through a mask that was made under no_grad", "make the mask with autograd on")
+        return attend_as_stock(module, query, key, value, attention_mask.stock, keywords)
+    if refusal:
+        raise NotImplementedError(refusal)
 
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    mask = attention_mask if isinstance(attention_mask, Mask) else _own_mask(module, keywords)
+    packed = keywords.get("cu_seq_lens_q") is not None
+    if isinstance(mask.layout, Span) and not packed and not torch.compiler.is_compiling():
+        watch_cache(module)
+        key, value = with_room(key, value)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if torch.is_autocast_enabled(q.device.type):  # the rotary embedding leaves q and k in fp32
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    if mask.runs is not None:
-        return _attend_in_runs(q, k, v, mask.runs, mask.left, **options), None
-    out = q.new_empty(*q.shape[:3], v.shape[3])  # contiguous, since some models go on to view it
-    options["window"] = mask.left, mask.right
-    if cu_seq_lens_q is None:
-        attention(q, k, v, first_key=mask.first_key, out=out, **options)
-    else:
-        q, k, v, rows = (x.flatten(0, 1) for x in (q, k, v, out))
-        attention(q, k, v, cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k, out=rows, **options)
-    return out, None
+    window = mask.pattern.left, mask.pattern.right
+    boundaries = (keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]) if packed else None
+    options = {"scale": scaling, "softcap": keywords.get("softcap"), "sinks": sinks}
+    return attend_to(q, k, v, mask.layout, window, boundaries, **options), None
