@@ -97,13 +97,15 @@ class Verify(Phase):
         out, lse = self.ops.attention(q, k, v, cu_seqlens_q=singles, cu_seqlens_k=bounds, causal=True, return_lse=True)
         return self._with_past(q, out, lse)
 
-    def commit(self, accepted: list[list[int]]) -> None:
+    def _commit_states(self, last: Tensor) -> None:
         memory, slots = self._memory, self._batch.slots
-        last = memory.ints([path[-1] if path else -1 for path in accepted])
         for layer, drafts in self._drafts.items():
             kept = {"ring": memory.ring.get(layer), "conv_state": memory.conv[layer].state}
             self.ops.delta_commit(memory.state[layer], drafts, last, slots=slots, **kept)
         memory.advance(slots, drafts=drafts, last=last)  # every layer's drafts have the same paths
+
+    def commit(self, accepted: list[list[int]]) -> None:
+        self._commit_states(self._memory.ints([path[-1] if path else -1 for path in accepted]))
         k, v, bounds = self._gather(list(enumerate(accepted)))
         self.ops.append_kv(k, v, *self._cache, self._batch.past, cu_seqlens=bounds)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from plait import Gate, Norm
 
 HIDDEN = 256
+MLP_WIDTH = 256
 VOCABULARY = 512
 LINEAR_DIM = 128
 CONV_WIDTH = 4
@@ -30,8 +31,8 @@ class Mixers(Protocol):
 class Weights:
     """Draws the same bf16 weights on every device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, hidden: int = HIDDEN) -> None:
+        self._device, self._generator, self.hidden = device, torch.Generator().manual_seed(0), hidden
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         return (mean + std * torch.randn(shape, generator=self._generator)).to(self._device, torch.bfloat16)
@@ -52,7 +53,8 @@ class Projection:
 
 class Mlp:
     def __init__(self, weights: Weights) -> None:
-        self._up, self._down = Projection(weights, HIDDEN, HIDDEN, HIDDEN), Projection(weights, HIDDEN, HIDDEN)
+        self._up = Projection(weights, weights.hidden, MLP_WIDTH, MLP_WIDTH)
+        self._down = Projection(weights, MLP_WIDTH, weights.hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self._up(x)
@@ -72,8 +74,9 @@ class DeltaLayer:
         self.gate = Gate(weights.normal(value_heads, std=0.2).float(), dt_bias, lower_bound)
         self._activation: Literal["silu", "sigmoid"] = "silu" if lower_bound is None else "sigmoid"
         self._norm_weight = weights.gain(LINEAR_DIM)
-        self._in = Projection(weights, HIDDEN, self.channels, value_heads * LINEAR_DIM, dt_bias.numel(), value_heads)
-        self._out = Projection(weights, value_heads * LINEAR_DIM, HIDDEN)
+        sizes = self.channels, value_heads * LINEAR_DIM, dt_bias.numel(), value_heads
+        self._in = Projection(weights, weights.hidden, *sizes)
+        self._out = Projection(weights, value_heads * LINEAR_DIM, weights.hidden)
 
     def heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         return qkv.unflatten(-1, (-1, LINEAR_DIM)).split([self.key_heads, self.key_heads, self.value_heads], dim=-2)
@@ -90,7 +93,8 @@ class AttentionLayer:
     def __init__(self, weights: Weights, heads: int, kv_heads: int, key_dim: int, value_dim: int) -> None:
         self.kv_heads, self.key_dim, self.value_dim = kv_heads, key_dim, value_dim
         sizes = heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim
-        self._in, self._out = Projection(weights, HIDDEN, *sizes), Projection(weights, heads * value_dim, HIDDEN)
+        self._in = Projection(weights, weights.hidden, *sizes)
+        self._out = Projection(weights, heads * value_dim, weights.hidden)
 
     def __call__(self, x: Tensor, mixers: Mixers) -> Tensor:
         q, k, v, gate = self._in(x)
@@ -109,10 +113,11 @@ class Stack:
     def __init__(self, weights: Weights, linear: list[DeltaLayer], softmax: AttentionLayer) -> None:
         self.linear, self.softmax = linear, softmax
         self._layers = [(layer, Mlp(weights)) for layer in (linear[0], linear[1], linear[2], softmax)]
-        self._embedding, self._head = weights.normal(VOCABULARY, HIDDEN), Projection(weights, HIDDEN, VOCABULARY)
+        self._embedding = weights.normal(VOCABULARY, weights.hidden)
+        self._head = Projection(weights, weights.hidden, VOCABULARY)
         self.device = self._embedding.device
 
-    def logits(self, tokens: list[int], mixers: Mixers, dtype: torch.dtype) -> Tensor:
+    def logits(self, tokens: list[int] | Tensor, mixers: Mixers, dtype: torch.dtype) -> Tensor:
         return self._head(self._run(self._embedding[tokens].to(dtype), mixers))[0]
 
     def _run(self, x: Tensor, mixers: Mixers) -> Tensor:
@@ -129,7 +134,7 @@ class Qwen(Stack):
 
     def _run(self, x: Tensor, mixers: Mixers) -> Tensor:
         def norm(x: Tensor) -> Tensor:
-            return F.rms_norm(x, [HIDDEN], eps=1e-6)
+            return F.rms_norm(x, x.shape[1:], eps=1e-6)
 
         for layer, mlp in self._layers:
             x = x + layer(norm(x), mixers)
@@ -148,15 +153,18 @@ class Kimi(Stack):
     replay_ring = 4
     BLOCK = 2  # layers for each row of the residual bank
 
-    def __init__(self, device: torch.device) -> None:
-        weights = Weights(device)
+    def __init__(self, device: torch.device, hidden: int = HIDDEN) -> None:
+        weights = Weights(device, hidden)
         linear = [DeltaLayer(weights, key_heads=3, value_heads=3, lower_bound=-5.0) for _ in range(3)]
-        super().__init__(weights, linear, AttentionLayer(weights, heads=3, kv_heads=3, key_dim=192, value_dim=128))
+        super().__init__(weights, linear, self._attention(weights))
         reads = 2 * len(self._layers) + 1
-        self._reads = [(weights.normal(HIDDEN, std=HIDDEN**-0.5), weights.gain(HIDDEN)) for _ in range(reads)]
+        self._reads = [(weights.normal(hidden, std=hidden**-0.5), weights.gain(hidden)) for _ in range(reads)]
+
+    def _attention(self, weights: Weights) -> AttentionLayer:
+        return AttentionLayer(weights, heads=3, kv_heads=3, key_dim=192, value_dim=128)
 
     def _run(self, x: Tensor, mixers: Mixers) -> Tensor:
-        bank = x.new_full((len(x), len(self._layers) // self.BLOCK, HIDDEN), torch.nan)
+        bank = x.new_full((len(x), len(self._layers) // self.BLOCK, x.shape[1]), torch.nan)
         reads, nvb = iter(self._reads), 0
 
         def read(prefix: Tensor, addend: Tensor | None, write: bool = False) -> tuple[Tensor, Tensor]:
