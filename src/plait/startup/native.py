@@ -131,16 +131,16 @@ def _attention(shape: Attention, serving: Serving) -> None:
             _paged_steps(shape, serving, (requests, queries), requests)
 
 
-def _residuals(shape: Residuals, serving: Serving, tokens: int, lookahead: int | None) -> None:
-    """A forward pass. With a lookahead of 1, a bank's reads are plain calls of `attn_residual`."""
+def _residuals(shape: Residuals, serving: Serving, tokens: int) -> None:
+    """A bank compiles for each count of rows. Its first reads share no pass, and so stand for `attn_residual`."""
     empty = partial(torch.empty, dtype=serving.dtype)
     prefix, addend, norm_weight = empty(tokens, shape.hidden), empty(tokens, shape.hidden), empty(shape.hidden)
-    options = {} if lookahead is None else {"lookahead": lookahead}
     rows, weights = empty(tokens, len(shape.writes), shape.hidden), empty(shape.reads, shape.hidden)
-    bank = plait.ResidualBank(rows, weights, writes=shape.writes, **options)
+    bank = plait.ResidualBank(rows, weights, writes=shape.writes)
     for read in range(shape.reads):
         restarts, last = read == 0 or read - 1 in shape.writes, read == shape.reads - 1
         bank.read(prefix, norm_weight, addend=None if restarts else addend, prefix_out=None if last else prefix)
+    plait.attn_residual(prefix, rows, weights[0], norm_weight, nvb=0, addend=addend)
 
 
 def rehearse(model: Model, serving: Serving) -> None:
@@ -150,5 +150,4 @@ def rehearse(model: Model, serving: Serving) -> None:
         _attention(model.attention, serving)
     if model.residuals:
         for tokens in TOKENS:
-            for lookahead in (1, None):
-                _residuals(model.residuals, serving, tokens, lookahead)
+            _residuals(model.residuals, serving, tokens)
