@@ -141,6 +141,7 @@ def get_scheduler_metadata(
     seqused_k: Tensor | None = None,
     leftpad_k: Tensor | None = None,
     seqlen_k_per_split: int | None = None,
+    _arch: int | None = None,
 ) -> None:
     """Returns None, to pass back as `scheduler_metadata`: plait plans each call on the device."""
 

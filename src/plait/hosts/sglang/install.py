@@ -1,0 +1,76 @@
+"""Registers the routes with SGLang, and reports those that fail, since SGLang carries on without them."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import sglang
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from plait.hosts.sglang import attention, conv, decode, norms, prefill, residual
+from plait.hosts.sglang.route import Route
+from plait.hosts.sglang.router import Router, log
+
+TESTED_VERSION = "0.5.23"
+ROUTES = (*prefill.ROUTES, *decode.ROUTES, *conv.ROUTES, *norms.ROUTES, *residual.ROUTES, *attention.ROUTES)
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _why_unfit(route: Route) -> str | None:
+    try:
+        target = pkgutil.resolve_name(route.target)
+    except Exception as error:  # importing a module of SGLang can raise anything
+        return f"is missing ({type(error).__name__}: {error})"
+    if not route.any_parameters and (ours := _parameters(route.run)) != (theirs := _parameters(target)):
+        return f"has other parameters than plait knows ({', '.join(sorted({*ours} ^ {*theirs})) or 'their order'})"
+    return None
+
+
+def _complain(route: Route, problem: str) -> None:
+    log.error("plait does NOT run %s: in SGLang %s, %s %s", route.name, sglang.__version__, route.target, problem)
+
+
+def _once_applied(callback: Callable[[], None]) -> None:
+    """SGLang applies hooks after its last plugin, and offers no way to hear of that."""
+    apply_hooks = vars(HookRegistry)["apply_hooks"]
+
+    def apply_and_call() -> None:
+        HookRegistry.apply_hooks = apply_hooks
+        HookRegistry.apply_hooks()
+        callback()
+
+    HookRegistry.apply_hooks = apply_and_call
+
+
+def _audit(router: Router, originals: dict[Route, object]) -> None:
+    applied = []
+    for route, original in originals.items():
+        if pkgutil.resolve_name(route.target) is original:
+            _complain(route, "did not take its hook; SGLang's own log says why")
+            continue
+        applied.append(route.name)
+        if route.promises:
+            owner = pkgutil.resolve_name(route.target.rpartition(".")[0])
+            setattr(owner, route.promises, property(lambda kernel: router.why_not_now() is None))
+    router.greeting = f"plait runs these in SGLang {sglang.__version__}: {', '.join(dict.fromkeys(applied))}"
+
+
+def install(forced: bool) -> None:
+    if sglang.__version__ != TESTED_VERSION:
+        log.warning("plait has been tested with SGLang %s, and not with %s", TESTED_VERSION, sglang.__version__)
+    router, originals = Router(forced, is_batch_invariant_mode_enabled), dict[Route, object]()
+    for route in ROUTES:
+        if (route.only_forced and not forced) or (route.needs and route.needs not in originals):
+            continue
+        if problem := _why_unfit(route):
+            _complain(route, problem)
+            continue
+        originals[route] = pkgutil.resolve_name(route.target)
+        HookRegistry.register(route.target, partial(router.around, route), HookType.AROUND)
+    _once_applied(lambda: _audit(router, originals))
