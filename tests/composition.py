@@ -1,12 +1,14 @@
 """The tests of how an op composes with PyTorch, for a family to inherit."""
 
 import contextlib
+from collections import namedtuple
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from plait.core.library import on_bases
 from tests.layouts import same_bits
 
 on_gpu_kernels = pytest.mark.parametrize("backend", ["triton"], indirect=True)
@@ -44,6 +46,16 @@ def check_schema(step, arguments):
         step(**arguments)
     ((op, flattened),) = recorder.calls
     torch.library.opcheck(op, tuple(flattened), test_utils="test_schema")
+
+
+def check_op(op, arguments):
+    """All of opcheck, on the op and on the overload that a compiled graph calls in its place."""
+    torch.library.opcheck(op, tuple(arguments))
+    if "on_bases" in op.overloadpacket.overloads():
+        schema = op._schema.arguments
+        call = namedtuple("Call", [field.name for field in schema])(*arguments)
+        fields, views = on_bases(call, [field.name for field in schema if field.is_write])
+        torch.library.opcheck(op.overloadpacket.on_bases, (*fields, *views))
 
 
 def check_graph_follows(step, tensors, others):

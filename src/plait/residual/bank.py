@@ -48,8 +48,9 @@ def score_rows(rows: Tensor, score_weights: Tensor, scores: Tensor, eps: float) 
 @shortcut
 def premix_rows(rows: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, _, hidden), reads = rows.shape, scores.shape[2]
-    # Each read's scores start at a multiple of 16 bytes, so that every read runs the same kernel.
-    premixed_scores = scores.new_empty(reads, (tokens + 3) // 4 * 4)[:, :tokens]
+    # Each read's scores start at a multiple of 16 bytes, so that every read runs the same kernel. There is always
+    # a gap, or torch.compile would need one graph for the token counts that leave one and another for the rest.
+    premixed_scores = scores.new_empty(reads, (tokens // 4 + 1) * 4)[:, :tokens]
     premixed = rows.new_empty(reads, tokens, hidden)
     _PREMIX(PremixCall(rows, scores, premixed, premixed_scores))
     return premixed, premixed_scores
