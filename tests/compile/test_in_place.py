@@ -101,6 +101,13 @@ def test_one_graph_writes_in_place(step, allocate, cut, hold, dynamic, mode, mon
     assert_no_kernels(sources)
 
 
+def test_a_backend_that_clones_loses_no_write_to_tensors_that_share_an_allocation():
+    x, memory = model.batch(*SIZES[0]), model.stacked(2)
+    twin, compiled = copied(memory), torch.compile(model.short_step, fullgraph=True, backend="aot_eager")
+    actual, expected = compiled(x, model.unstacked(**memory)), model.short_step(x, model.unstacked(**twin))
+    assert_same([*actual, *memory.values()], [*expected, *twin.values()])
+
+
 def test_the_whole_step_calls_every_function():
     with record_choices() as choices:
         model.whole_step(model.batch(*SIZES[0]), model.gathered(**model.separate()))

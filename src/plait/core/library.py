@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 _LIBRARY = torch.library.Library("plait", "DEF")
 _WHOLE = -1  # in place of the rank of a tensor that is its own base
@@ -30,23 +30,43 @@ def _define(
 def _nothing(*arguments: Any) -> None: ...
 
 
-# Inductor clones all but one of the bases that share an allocation, as the k and v of a cache may. It no longer sees
-# that they do once one has passed through this op.
-_define("claim", "(Tensor(a!) x) -> ()", _nothing, _nothing)
+def _take_back(x: Tensor, lent: Tensor, after: Tensor) -> None:
+    if x.data_ptr() != lent.data_ptr():  # the compiler has cloned it, perhaps before it was written
+        x.copy_(lent)
+
+
+# Inductor clones all but one of an op's written bases that share an allocation, as the k and v of a cache may. So the
+# op only borrows the others, between two ops that declare the write for it. `after` is one that the op does declare.
+_define("lend", "(Tensor(a!) x) -> ()", _nothing, _nothing)
+_define("take_back", "(Tensor(a!) x, Tensor lent, Tensor after) -> ()", _take_back, _nothing)
+
+
+def _base_of(x: Tensor) -> Tensor:
+    base = getattr(x, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else x._base
+    return x if base is None or base.dtype != x.dtype else base
+
+
+def _allocation(x: Tensor) -> object:
+    return (x.from_functional() if isinstance(x, FunctionalTensor) else x).untyped_storage()
+
+
+def _place_in(tensors: list[Tensor], x: Tensor) -> int:
+    if not any(x is known for known in tensors):
+        tensors.append(x)
+    return [x is known for known in tensors].index(True)
 
 
 class Views(NamedTuple):
-    """The tensors that a call writes, as `on_bases` takes them."""
+    """The tensors that a call writes, as `on_bases` takes them. Compiled graphs are cached with this encoding."""
 
     bases: list[Tensor]
+    borrowed: list[Tensor]  # more bases, which are numbered from -1 down
     places: list[Any]  # ints. For each: its field, base and rank; then its offset from the base, sizes and strides
 
     def add(self, field: int, x: Tensor) -> None:
-        base = getattr(x, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else x._base
-        base = x if base is None or base.dtype != x.dtype else base
-        if not any(base is known for known in self.bases):
-            self.bases.append(base)
-        self.places.extend([field, [known is base for known in self.bases].index(True)])
+        base = _base_of(x)
+        shares = any(base is not known and _allocation(base) is _allocation(known) for known in self.bases)
+        self.places.extend([field, ~_place_in(self.borrowed, base) if shares else _place_in(self.bases, base)])
         if base is x:
             self.places.append(_WHOLE)
         else:  # Inductor misreads only a bare offset, and not a difference
@@ -54,9 +74,9 @@ class Views(NamedTuple):
 
     def tensors(self) -> Iterator[tuple[int, Tensor]]:
         """Each with its field."""
-        places = iter(self.places)
+        places, bases = iter(self.places), [*self.bases, *self.borrowed[::-1]]
         for field in places:
-            x, rank = self.bases[next(places)], next(places)
+            x, rank = bases[next(places)], next(places)
             if rank != _WHOLE:
                 offset = x.storage_offset() + next(places)
                 x = x.as_strided(list(islice(places, rank)), list(islice(places, rank)), offset)
@@ -65,7 +85,7 @@ class Views(NamedTuple):
 
 def on_bases(call: Any, writes: Sequence[str]) -> tuple[list[Any], Views]:
     """The call's fields less the tensors that it writes, and those."""
-    fields, views = list(call), Views([], [])
+    fields, views = list(call), Views([], [], [])
     for name in writes:
         if name in getattr(call, "unwritten", ()) or (value := getattr(call, name)) is None:
             continue
@@ -78,19 +98,12 @@ def on_bases(call: Any, writes: Sequence[str]) -> tuple[list[Any], Views]:
 
 def _on_views(run: Callable[..., Any]) -> Callable[..., Any]:
     def run_on_bases(*arguments: Any) -> Any:
-        fields = list(arguments[:-2])
-        for field, x in Views(*arguments[-2:]).tensors():
+        fields = list(arguments[:-3])
+        for field, x in Views(*arguments[-3:]).tensors():
             fields[field] = x if fields[field] is None else [*fields[field], x]
         return run(*fields)
 
     return run_on_bases
-
-
-def _claim_shared(bases: list[Tensor]) -> None:
-    storages = [base.from_functional().untyped_storage() for base in bases]  # type: ignore[attr-defined]
-    for number, base in enumerate(bases):
-        if any(storages[number] is other for other in storages[:number]):
-            torch.ops.plait.claim(base)
 
 
 def define(
@@ -120,14 +133,18 @@ def define(
         return packet.default
 
     read_only = re.sub(r"Tensor\(\w+!\)\??", "Tensor?", schema).replace("Tensor?[]", "Tensor[]")
-    schema = read_only.replace(") ->", ", Tensor(a!)[] bases, SymInt[] places) ->")
+    schema = read_only.replace(") ->", ", Tensor(a!)[] bases, Tensor[] borrowed, SymInt[] places) ->")
     _define(f"{name}.on_bases", schema, _on_views(run), fake, tags)
 
     def functionalise(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         with mode:
             fields, views = on_bases(call._make(arguments), writes)
-            _claim_shared(views.bases)
-            return packet.on_bases(*fields, *views)
+            for base in views.borrowed:
+                torch.ops.plait.lend(base)
+            result = packet.on_bases(*fields, *views)
+            for base in views.borrowed:
+                torch.ops.plait.take_back(base, base, views.bases[0])
+            return result
 
     torch.library.register_torch_dispatch(f"plait::{name}", FunctionalTensorMode, functionalise, lib=_LIBRARY)
     return packet.default
