@@ -9,7 +9,7 @@ from plait.core.op import record_choices
 from plait.hosts.transformers import mixer
 from tests.support import DEVICE
 
-TINY = Sizes(256, 64, 96, 4, 2, 1, 64, 1, 2, 64, 64)
+TINY = Sizes(64, 64, 512, 4, 2, 1, 64, 1, 2, 64, 64)
 SHORT = {"sizes": TINY, "prompt_tokens": 20, "new_tokens": 2, "repeats": 1}
 
 

@@ -16,8 +16,8 @@ from tests.support import DEVICE, ON_HOPPER, assert_close
 
 pytestmark = pytest.mark.gpu
 
-SIZES = Sizes(hidden_size=512, intermediate_size=512, vocab_size=96, num_hidden_layers=4)
-PROMPT, ROOM, TOLERANCE = 300, 320, 4e-2  # the stock model rounds to bf16 too
+SIZES = Sizes(hidden_size=512, intermediate_size=512, vocab_size=8192, num_hidden_layers=4)
+PROMPT, ROOM, TOLERANCE = 300, 320, 3e-2  # the stock model rounds to bf16 too
 HAS_HOPPER_KERNEL = {"attention", "delta_prefill", "delta_decode"}
 
 
@@ -66,7 +66,7 @@ def test_a_padded_step_is_captured_and_replayed(model):
     expected = model(ids, attention_mask=mask[:, : PROMPT + 6]).logits[:, PROMPT:]
     enable(model)
     cache, token = StaticCache(model.config, ROOM), ids[:, PROMPT, None].clone()
-    model(ids[:, :PROMPT], attention_mask=mask, **on(cache))
+    model(ids[:, :PROMPT], attention_mask=mask[:, :PROMPT], **on(cache))
 
     def step():
         return model(token, attention_mask=mask, **on(cache)).logits

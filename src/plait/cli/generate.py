@@ -66,7 +66,7 @@ def generate(
     if not ids.numel():
         raise CommandError(f"the tokenizer of {name} makes no tokens of the prompt: check that its files are there")
     ids = ids.to(device)
-    model.generation_config.cache_implementation = None  # a checkpoint may ask for a static cache
+    model.generation_config.cache_implementation = None  # on a static cache, one reply would wait to be compiled
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with record_choices() as choices:
         tokens = model.generate(

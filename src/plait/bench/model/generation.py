@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 CONTENDERS = ("stock", "plait")
-TOLERANCE = 0.1  # both sides round to bf16 through every layer. A wrong mixer gives an error near 1
+TOLERANCE = 0.1  # both sides round to bf16 through every layer
 _CHECKED_TOKENS = 4
 _FULL_ATTENTION_EVERY = 4
 
@@ -48,6 +48,19 @@ class WrongLogits(Exception):
     """A contender is not timed if it disagrees with the stock model."""
 
 
+def _draw(name: str, weight: Tensor) -> None:
+    """With Transformers' own initial weights, rounding grows tenfold through the layers, and hides a wrong mixer."""
+    if name.endswith("A_log"):  # a long memory
+        weight.uniform_(-6, -1)
+    elif name.endswith("q_norm.weight"):  # or attention would average thousands of values away
+        weight.fill_(2)
+    elif name.endswith("embed_tokens.weight"):
+        weight.normal_()
+    elif weight.dim() > 1:
+        gain = 0.2 if name.endswith(("out_proj.weight", "down_proj.weight")) else 1  # a layer changes a token little
+        weight.normal_(std=gain * weight.shape[-1] ** -0.5)
+
+
 def build_model(sizes: Sizes, device: str) -> Any:
     """The same weights each time."""
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -59,8 +72,7 @@ def build_model(sizes: Sizes, device: str) -> Any:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
         for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):  # the initial decay forgets at once, which would hide a wrong state
-                parameter.uniform_(-6, -1)
+            _draw(name, parameter)
     return model
 
 
