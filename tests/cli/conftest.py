@@ -45,4 +45,5 @@ def hopper_ops():
 
 @pytest.fixture
 def native_ops():
-    return [name for name in plait.__all__ if name.islower() and name not in ("use_backend", "batch_invariant")]
+    settings = "use_backend", "batch_invariant", "warmup"
+    return [name for name in plait.__all__ if name.islower() and name not in settings]
