@@ -13,6 +13,7 @@ from plait.distributed.delta import ops as delta
 from tests.compile.inductor import assert_no_kernels, generating
 from tests.compile.model import CHANNELS, DIM, HEADS, HIDDEN, MOST_TOKENS, SLOTS, stacked
 from tests.composition import OpCalls, assert_same, check_op, copied
+from tests.distributed.ranks import NCCL
 from tests.support import DEVICE, ints, randn
 
 _FUNCTIONS = (
@@ -92,8 +93,9 @@ def one_graph(group):
     assert_no_kernels(sources)
 
 
-def test_one_graph_serves_every_sharding_in_place(ranks):
-    ranks.run(2, one_graph)
+@pytest.mark.parametrize("size", [2, NCCL])
+def test_one_graph_serves_every_sharding_in_place(ranks, size):
+    ranks.run(size, one_graph)
 
 
 def unused_results(group):
@@ -128,6 +130,17 @@ def mistakes(group):
 
 def test_a_compiled_call_is_checked_like_an_eager_one(ranks):
     ranks.run(2, mistakes, check=True)
+
+
+def on_the_default_group(group):
+    torch.compiler.reset()
+    arguments = randn(3, HIDDEN) + group.rank(), randn(3, 2, HIDDEN), randn(HIDDEN) / 8
+    compiled = torch.compile(distributed.attn_residual_all_gather, fullgraph=True, backend="eager")
+    assert_same([compiled(*arguments, nvb=2)], [distributed.attn_residual_all_gather(*arguments, nvb=2)])
+
+
+def test_the_group_defaults_to_all_ranks(ranks):
+    ranks.run(4, on_the_default_group)
 
 
 def built_inside(group):
