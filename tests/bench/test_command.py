@@ -1,5 +1,6 @@
 import functools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 import plait
 from plait.bench import FAMILIES, suite
+from plait.bench.model import generation
 from plait.cli.bench import bench
 from tests.support import DEVICE
 
@@ -20,12 +22,17 @@ def in_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+def made_up_generation(contender, device, compiled):
+    return generation.Generation(*((100, 50) if contender == "plait" else (300, 25)), 0.01, stock_uses_fla=True)
+
+
 @pytest.fixture
 def small_run(monkeypatch, small_cases, small_passes, card, timed, torch_backend):
     monkeypatch.setattr(suite, "has_gpu", lambda: True)
     monkeypatch.setattr(suite, "run_suite", functools.partial(suite.run_suite, device=DEVICE))
     monkeypatch.setattr(suite, "current_card", lambda: card)
     monkeypatch.setattr("plait.bench.model.configs.MODELS", {})
+    monkeypatch.setattr(generation, "measure", made_up_generation)
     monkeypatch.setattr("plait.bench.catalogue.BENCHMARKS", [*small_cases, *small_passes])
 
 
@@ -66,6 +73,20 @@ def test_a_wrong_result_makes_the_exit_non_zero(small_run, monkeypatch):
     assert result.exit_code == 1
     assert "plait wrong: the output has a relative error" in result.stdout
     assert "### paged-decode" in result.stdout
+
+
+def test_generation_is_reported_beside_the_passes(small_run):
+    result = run("model --peers none")
+    assert "GDN prefill" in result.stdout
+    assert "| stock with FLA | 300 | 3.00x | 25.0 | 2.00x | 1.0e-02 |" in " ".join(result.stdout.split())
+    assert "compiled" not in result.stdout
+
+
+def test_wrong_logits_make_the_exit_non_zero(small_run, monkeypatch):
+    monkeypatch.setattr(generation, "measure", mock.Mock(side_effect=generation.WrongLogits("far off")))
+    result = run("model-compiled --match plait")
+    assert result.exit_code == 1
+    assert "- plait, compiled wrong: WrongLogits: far off" in result.stdout
 
 
 def test_a_path_that_cannot_be_written_stops_the_run_before_it_starts(small_run, timed):

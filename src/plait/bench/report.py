@@ -8,7 +8,7 @@ from plait.bench.families.base import Case
 from plait.bench.families.host import HOST
 from plait.bench.peers import PLAIT
 from plait.bench.recorded import recorded_times, recorded_versions
-from plait.bench.results import Measurement, Results, Row
+from plait.bench.results import Generated, Measurement, Results, Row
 
 Times = dict[str, float]  # microseconds by peer, on one case
 PORTABLE_PREFILL_PEERS = ("sglang", "fla")
@@ -44,7 +44,7 @@ def describe(result: Measurement | None) -> str:
     return _time(result.us) + ("" if result.graph else " (eager)")
 
 
-def _error(result: Measurement | None) -> str:
+def _error(result: Measurement | Generated | None) -> str:
     return "-" if result is None or result.error is None else f"{result.error:.1e}"
 
 
@@ -258,6 +258,26 @@ def _recorded(card: str, rows: Sequence[Row]) -> Iterator[str]:
         yield from _means("Against recorded", rows, peers)
 
 
+def _generation(runs: Sequence[Generated]) -> Iterator[str]:
+    own = {run.compiled: run for run in runs if run.contender == PLAIT}
+    cells = []
+    for run in runs:
+        ours, leads = own.get(run.compiled), ["-", "-"]
+        if (
+            ours
+            and ours is not run
+            and ours.first_token_ms
+            and run.first_token_ms
+            and ours.tokens_per_s
+            and run.tokens_per_s
+        ):
+            leads = [_ratio(run.first_token_ms / ours.first_token_ms), _ratio(ours.tokens_per_s / run.tokens_per_s)]
+        first = _time(run.first_token_ms) if run.status == "ok" else run.status
+        cells.append([run.name, first, leads[0], _time(run.tokens_per_s), leads[1], _error(run)])
+    yield markdown_table(["Run", "First token, ms", "plait's lead", "Tokens/s", "plait's lead", "Error"], cells)
+    yield from (f"- {run.name} {run.status}: {run.message}" for run in runs if run.message)
+
+
 def _versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
@@ -295,6 +315,9 @@ def _blocks(results: Results, summary: bool) -> Iterator[str]:
         yield from _scratch(rows)
         yield from _modes(rows)
         yield from _problems(rows)
+    if results.generation:
+        yield "### Qwen3.5-4B in Transformers"
+        yield from _generation(list(results.generation.values()))
     if results.compile:
         yield "### compile"
         cells = [

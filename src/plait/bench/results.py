@@ -54,6 +54,23 @@ class CompileTime:
 
 
 @dataclass
+class Generated:
+    """A run of `generate` in Transformers."""
+
+    contender: str
+    compiled: bool
+    status: Literal["ok", "wrong", "failed"]
+    first_token_ms: float | None = None
+    tokens_per_s: float | None = None
+    error: float | None = None  # relative L2, of the logits against the stock model's
+    message: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.contender + (", compiled" if self.compiled else "")
+
+
+@dataclass
 class Results:
     card: Card
     versions: dict[str, str]
@@ -61,6 +78,7 @@ class Results:
     compile: dict[str, CompileTime] = field(default_factory=dict)  # by model
     missing: dict[str, str] = field(default_factory=dict)  # why, by peer
     runs: int = 1
+    generation: dict[str, Generated] = field(default_factory=dict)  # by name
 
     def _place(self, new: Row) -> Row:
         """The row for the same case, or else `new`, added."""
@@ -83,6 +101,7 @@ class Results:
             merged.qkv_bytes = row.qkv_bytes or merged.qkv_bytes
         self.versions |= later.versions
         self.compile |= later.compile
+        self.generation |= later.generation
         measured = {name for row in self.rows for name in row.contenders}
         self.missing = {name: why for name, why in (self.missing | later.missing).items() if name not in measured}
         self.runs += later.runs
@@ -93,6 +112,7 @@ class Results:
 
     def plait_failures(self) -> int:
         statuses = [row.contenders[PLAIT].status for row in self.rows if PLAIT in row.contenders]
+        statuses += [run.status for run in self.generation.values() if run.contender == PLAIT]
         return sum(status != "ok" for status in [*statuses, *(result.status for result in self.compile.values())])
 
     def save(self, path: Path) -> None:
@@ -111,6 +131,7 @@ def _read(path: Path) -> Results:
                 row["contenders"] = {name: Measurement(**result) for name, result in row["contenders"].items()}
             data["rows"], data["card"] = [Row(**row) for row in data["rows"]], Card(**data["card"])
             data["compile"] = {model: CompileTime(**result) for model, result in data["compile"].items()}
+            data["generation"] = {name: Generated(**run) for name, run in data["generation"].items()}
             return Results(**data)
     except OSError as error:
         raise ResultsError(f"cannot read {path} ({error.strerror}): check the path") from error

@@ -28,18 +28,21 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
 def _run(families: Sequence[str], peers: str | None, matches: Sequence[str], with_plait: bool, path: Path) -> "Results":
     from plait.bench.catalogue import FAMILIES, cases
     from plait.bench.model.configs import MODELS
-    from plait.bench.peers import PEERS
+    from plait.bench.model.hosted import HOSTED
+    from plait.bench.peers import PEERS, PLAIT
     from plait.bench.suite import has_gpu, run_suite
 
-    families = list(dict.fromkeys(families or (*FAMILIES, COMPILE)))
-    _require_known("family", families, (*FAMILIES, COMPILE))
+    known = list(dict.fromkeys((*FAMILIES, *(run.family for run in HOSTED), COMPILE)))
+    families = list(dict.fromkeys(families or known))
+    _require_known("family", families, known)
     names = list(PEERS) if peers is None else list(dict.fromkeys(name.strip() for name in peers.split(",")))
     _require_known("peer", names, (*PEERS, "none"))
     names = [name for name in names if name != "none"]
-    timed = [case for family in families if family != COMPILE for case in cases(family)]
+    timed = [case for family in families if family in FAMILIES for case in cases(family)]
+    hosted = [run for run in HOSTED if run.family in families]
     models = MODELS if COMPILE in families else {}
     for match in matches:
-        if not any(match in name for name in (*(case.name for case in timed), *models)):
+        if not any(match in name for name in (*(case.name for case in timed), *(run.name for run in hosted), *models)):
             _refuse(f"no case of {', '.join(families)} has {match!r} in its name: change or drop --match")
 
     def wanted(name: str) -> bool:
@@ -47,13 +50,14 @@ def _run(families: Sequence[str], peers: str | None, matches: Sequence[str], wit
 
     chosen = [case for case in timed if wanted(case.name)]
     models = {name: model for name, model in models.items() if with_plait and wanted(name)}
-    if not with_plait and not any(case.has(name) for case in chosen for name in names):
+    hosted = [run for run in hosted if wanted(run.name) and (with_plait or run.contender != PLAIT)]
+    if not with_plait and not hosted and not any(case.has(name) for case in chosen for name in names):
         _refuse("--peers-only leaves nothing to time: choose a peer that has a kernel for these cases")
     if not has_gpu():
         _refuse(
             "timing needs a GPU, and PyTorch finds none: see `plait doctor`, or print saved results with --show FILE"
         )
-    return run_suite(chosen, models, names, path, with_plait=with_plait)
+    return run_suite(chosen, models, names, path, with_plait=with_plait, hosted=hosted)
 
 
 def _load(files: Sequence[str]) -> "Results":
@@ -75,7 +79,7 @@ def bench(
             show_default="all",
             help="gdn-prefill, kda-prefill, decode, replay, step, verify, host, residual, residual-forms, "
             "residual-pass, attention, packed-attention, paged-prefill, paged-decode, latent-decode, model, "
-            "model-parts or compile.",
+            "model-parts, model-compiled or compile.",
         ),
     ] = None,
     peers: Annotated[

@@ -70,9 +70,11 @@ PEERS = {
     "flashinfer": Peer(_SGLANG | {"flashinfer": "flashinfer-python"}, {"gdn-prefill": "flash_gdn.flashinfer"}),
     "flashqla": Peer({"flash_qla": "flash-qla"}, {"gdn-prefill": "flash_gdn.flashqla"}),
 }
+TRANSFORMERS = Peer({"transformers": "transformers"}, {})  # a host, whose stock code is the rival
 
 
 def installed_versions() -> dict[str, str]:
-    names = ["plait-attn", "torch", "triton", *(name for peer in PEERS.values() for name in peer.needs.values())]
+    needed = (name for peer in (*PEERS.values(), TRANSFORMERS) for name in peer.needs.values())
+    names = ["plait-attn", "torch", "triton", *needed]
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
     return {name: distribution.version for name, distribution in found.items() if distribution}
