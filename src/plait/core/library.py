@@ -1,8 +1,8 @@
 """Defines the ops of `torch.ops.plait`, so that torch.compile writes their arguments in place.
 
-PyTorch compiles a write to a view as one to its base, and makes the view again just before the op. It can then get the
-view's offset wrong, with no error: Inductor takes a symbolic one for 0, and the base's own is counted twice or not at
-all. So when a call is functionalised, it becomes the op's overload `on_bases`, which makes the views itself.
+PyTorch compiles a write to a view as one to its base, and makes the view again just before the op. Inductor then takes a
+symbolic offset for 0, with no error, so that `pools[layer]` is always the first layer. When a call is functionalised,
+it therefore becomes the op's overload `on_bases`, which makes the views itself.
 """
 
 import inspect
