@@ -1,3 +1,4 @@
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -82,6 +83,18 @@ def test_k3_prefills_inside_a_graph(monkeypatch):
     out = on_plait(in_graph(ours.prefill(lengths, [4, 1]), tables.cache_indices), *OPS)
     expected = on_sglang(theirs.prefill(lengths, [4, 1], [2, None]))
     assert_same({"out": out[:, :73], **ours.pools()}, {"out": expected, **theirs.pools()})
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it would compile a variant of each side's kernels that no server uses")
+def test_qwens_kernel_class_keeps_its_contract_with_other_callers():
+    """One that offers no snapshot gets h, and one with a keyword of another version gets SGLang's kernel."""
+    layer = Layer("qwen")
+    q, k, v = (layer.randn(1, 70, heads, 128) for heads in (layer.key_heads, layer.key_heads, layer.heads))
+    g, beta = layer.randn(2, 1, 70, layer.heads, dtype=torch.float32).sigmoid()
+    batch = {"ssm_states": layer.cache.temporal, "cache_indices": ints([4]), "query_start_loc": boundaries([70])}
+    extend = partial(layer.backend.kernel_dispatcher.extend, q, k, v, -g / 16, beta, inplace_update=False, **batch)
+    (out, _, h), (expected, _, their_h) = on_plait(extend, "delta_prefill"), on_plait(partial(extend, novelty=True))
+    assert_same({"out": out, "h": h, **layer.pools()}, {"out": expected, "h": their_h, **Layer("qwen").pools()})
 
 
 def test_qwens_cuda_convolution_ends_in_the_hook(monkeypatch):

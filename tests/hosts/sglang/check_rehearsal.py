@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from sglang.kernels.ops.attention.fla.layernorm_gated import RMSNorm
 from sglang.kernels.ops.attention.triton_gdn_fused_proj import qwen3_5_gdn_prefill_projection_views
+from sglang.srt.environ import third_party_cache_defaults
 from sglang.srt.layers.attention import flashattention_backend
 from sglang.srt.layers.attn_residual import AttnResidual
 
@@ -109,3 +111,14 @@ def test_residuals(assert_rehearsed):
     reads = (None, True), (None, False), (pending, False), (pending, True)
     steps = [lambda read=read: residual.forward(hidden, read[0], *modules, write=read[1]) for read in reads]
     assert_rehearsed(Model(None, None, Residuals(4, 2048, 2)), steps)
+
+
+@pytest.mark.parametrize("variable", [None, "SGLANG_CACHE_DIR", "TRITON_CACHE_DIR"])
+def test_it_fills_the_cache_that_the_server_reads(variable, monkeypatch, tmp_path):
+    for name in ("SGLANG_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    if variable:
+        monkeypatch.setenv(variable, str(tmp_path))
+    rehearsal.rehearse(Model(None, None), Serving(DTYPE, torch.float32, DTYPE, None, 0, 0))
+    expected = str(tmp_path) if variable == "TRITON_CACHE_DIR" else third_party_cache_defaults()["TRITON_CACHE_DIR"]
+    assert triton.knobs.cache.dir == expected

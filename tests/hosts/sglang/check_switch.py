@@ -79,9 +79,14 @@ def test_it_logs_once_what_it_replaced(load, caplog):
 def test_a_route_that_fails_is_an_error_and_the_others_run(name, problem, load, caplog):
     targets = load("force", made_up(name, any_parameters=name == "Class"), made_up("double"))
     (error,) = messages(caplog, logging.ERROR)
-    assert error.startswith(f"plait does NOT run route {name}: in SGLang 0.5.23, sglang.made_up.{name} {problem}")
+    assert error.startswith(f"plait could NOT hook route {name}: in SGLang 0.5.23, sglang.made_up.{name} {problem}")
     assert (targets.double(1), targets.triple(1)) == ("plait", 3)
     assert messages(caplog, logging.INFO) == ["plait runs these in SGLang 0.5.23: route double"]
+
+
+def test_it_says_what_is_routed_only_in_part(load, caplog):
+    load("force", made_up("double"), replace(made_up("gone"), name="route double")).double(1)
+    assert messages(caplog, logging.INFO) == ["plait runs these in SGLang 0.5.23: route double (in part)"]
 
 
 def test_a_route_goes_with_the_one_that_it_needs(load):

@@ -23,6 +23,14 @@ def test_a_padded_verify(model, options):
     assert_same({"out": out[:, :LIVE], **ours.pools()}, {"out": expected[:, :LIVE], **theirs.pools()})
 
 
+def test_qwens_circular_ring_keeps_sglangs_kernel_after_plaits_convolution():
+    ours, theirs = (Layer("qwen", drafts=DRAFTS, ring=16) for _ in range(2))
+    for layer in (ours, theirs):
+        layer.circle_ring()
+    out, expected = on_plait(ours.verify(SLOTS), "draft_conv"), on_sglang(theirs.verify(SLOTS))
+    assert_same({"out": out[:, :LIVE], **ours.pools()}, {"out": expected[:, :LIVE], **theirs.pools()})
+
+
 def test_the_fused_kda_verify_is_routed_by_force():
     ours, theirs = (Layer("k3", drafts=DRAFTS) for _ in range(2))
     ours.fuse_verify()

@@ -40,7 +40,7 @@ def _skip_tuning():
     for _, _, kernel in _kernel_globals():
         while isinstance(kernel, KernelInterface):
             if isinstance(kernel, Autotuner):
-                kernel.configs = kernel.configs[:1]
+                kernel.configs = [min(kernel.configs, key=lambda config: abs(config.num_warps - 4))]
             kernel = kernel.fn
 
 

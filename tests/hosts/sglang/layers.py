@@ -94,6 +94,12 @@ class Layer:
         """As SGLANG_OPT_FUSED_KDA_VERIFY does."""
         self.backend._fused_chain_verify_fn = fused_kda_conv_gating_verify
 
+    def circle_ring(self):
+        """As --enable-linear-replayssm-spec does for GDN. Each ring has 3 records, which wrap around its end."""
+        rows, pool = len(self.cache.temporal), self.backend.req_to_token_pool.mamba_pool
+        pool.replayssm_spec_write_pos, pool.replayssm_cache_base = ints([3] * rows), ints([14] * rows)
+        pool.replayssm_is_flush = ints([0] * rows, torch.int8)
+
     def fuse_decode(self, requests):
         """As Kimi K3 does, when it loads and before each step. Returns the norm's gate and weight."""
         weights = [part.T.contiguous() for part in self.layer.conv_weights.chunk(3)]
@@ -167,7 +173,9 @@ class Layer:
         """In a tree, drafts 1 and 2 follow draft 0, and the rest are a chain after draft 2."""
         count, requests = self.drafts, len(slots)
         spec_info = SimpleNamespace(draft_token_num=count, ragged_verify_layout=None)
-        batch = SimpleNamespace(forward_mode=ForwardMode.TARGET_VERIFY, spec_info=spec_info, req_pool_indices=None)
+        batch = SimpleNamespace(
+            forward_mode=ForwardMode.TARGET_VERIFY, spec_info=spec_info, req_pool_indices=ints(range(requests))
+        )
         metadata = ForwardMetadata(
             query_start_loc=boundaries([count * (slot >= 0) for slot in slots]), mamba_cache_indices=ints(slots)
         )

@@ -1,4 +1,8 @@
-"""GDN and KDA decode and verify. Most hooks are on kernel functions, which some callers reach past the dispatcher."""
+"""GDN and KDA decode and verify. Most hooks are on kernel functions, which some callers reach past the dispatcher.
+
+GDN's verify on a circular ring has no route. That ring's rows are requests and not slots, and the verify itself appends
+to it, so `delta_verify` would need copies in and out.
+"""
 
 from typing import Any
 
@@ -8,7 +12,7 @@ from plait.compat import sglang as drop_ins
 from plait.compat._delta import raw_gate
 from plait.core.shortcut import shortcut
 from plait.delta.ops import delta_decode
-from plait.hosts.sglang.route import KERNELS, LAYERS, Route, why_untimed_pool
+from plait.hosts.sglang.route import KERNELS, LAYERS, Route, refuse_unknown, why_untimed_pool
 
 _LINEAR = f"{LAYERS}.attention.linear"
 
@@ -44,6 +48,7 @@ def _kda_decode(
     **kwargs: Any,
 ) -> Tensor:
     """The bounded gate's way to decode. A graph's padded rows are empty in `query_start_loc`, and have slot -1."""
+    refuse_unknown(kwargs)
     if q.shape[:2] != (1, query_start_loc.shape[0] - 1):
         raise NotImplementedError("the requests do not have one token each")
     return _step((q, k, v, a, b), A_log, dt_bias, lower_bound, ssm_states, cache_indices)

@@ -1,7 +1,7 @@
 """Registers the routes with SGLang, and reports those that fail, since SGLang carries on without them."""
 
+import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,9 +22,19 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
+def _resolve(target: str) -> Any:
+    """Like `pkgutil.resolve_name`, which would hide why a module does not import."""
+    name, *parts = target.split(".")
+    found = importlib.import_module(name)
+    for part in parts:
+        is_submodule = hasattr(found, "__path__") and not hasattr(found, part)
+        found = importlib.import_module(f"{found.__name__}.{part}") if is_submodule else getattr(found, part)
+    return found
+
+
 def _why_unfit(route: Route) -> str | None:
     try:
-        target = pkgutil.resolve_name(route.target)
+        target = _resolve(route.target)
     except Exception as error:  # importing a module of SGLang can raise anything
         return f"is missing ({type(error).__name__}: {error})"
     if not route.any_parameters and (ours := _parameters(route.run)) != (theirs := _parameters(target)):
@@ -33,7 +43,7 @@ def _why_unfit(route: Route) -> str | None:
 
 
 def _complain(route: Route, problem: str) -> None:
-    log.error("plait does NOT run %s: in SGLang %s, %s %s", route.name, sglang.__version__, route.target, problem)
+    log.error("plait could NOT hook %s: in SGLang %s, %s %s", route.name, sglang.__version__, route.target, problem)
 
 
 def _once_applied(callback: Callable[[], None]) -> None:
@@ -48,29 +58,32 @@ def _once_applied(callback: Callable[[], None]) -> None:
     HookRegistry.apply_hooks = apply_and_call
 
 
-def _audit(router: Router, originals: dict[Route, object]) -> None:
+def _audit(router: Router, wanted: list[Route], originals: dict[Route, object]) -> None:
     applied = []
     for route, original in originals.items():
-        if pkgutil.resolve_name(route.target) is original:
+        if _resolve(route.target) is original:
             _complain(route, "did not take its hook; SGLang's own log says why")
             continue
-        applied.append(route.name)
+        applied.append(route)
         if route.promises:
-            owner = pkgutil.resolve_name(route.target.rpartition(".")[0])
+            owner = _resolve(route.target.rpartition(".")[0])
             setattr(owner, route.promises, property(lambda kernel: router.why_not_now() is None))
-    router.greeting = f"plait runs these in SGLang {sglang.__version__}: {', '.join(dict.fromkeys(applied))}"
+    incomplete = {route.name for route in wanted if route not in applied}
+    names = dict.fromkeys(route.name + " (in part)" * (route.name in incomplete) for route in applied)
+    router.greeting = f"plait runs these in SGLang {sglang.__version__}: {', '.join(names) or 'nothing'}"
 
 
 def install(forced: bool) -> None:
     if sglang.__version__ != TESTED_VERSION:
         log.warning("plait has been tested with SGLang %s, and not with %s", TESTED_VERSION, sglang.__version__)
     router, originals = Router(forced, is_batch_invariant_mode_enabled), dict[Route, object]()
-    for route in ROUTES:
-        if (route.only_forced and not forced) or (route.needs and route.needs not in originals):
+    wanted = [route for route in ROUTES if forced or not route.only_forced]
+    for route in wanted:
+        if route.needs and route.needs not in originals:
             continue
         if problem := _why_unfit(route):
             _complain(route, problem)
             continue
-        originals[route] = pkgutil.resolve_name(route.target)
+        originals[route] = _resolve(route.target)
         HookRegistry.register(route.target, partial(router.around, route), HookType.AROUND)
-    _once_applied(lambda: _audit(router, originals))
+    _once_applied(lambda: _audit(router, wanted, originals))

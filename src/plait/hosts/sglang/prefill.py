@@ -9,10 +9,28 @@ from plait.compat.sglang import chunk_gated_delta_rule, chunk_kda
 from plait.delta.calls import SNAPSHOT_TOKENS
 from plait.delta.ops import delta_prefill
 from plait.delta.options import Snapshot
-from plait.hosts.sglang.route import HALVES, KERNELS, LAYERS, Route, why_untimed_pool
+from plait.hosts.sglang.route import HALVES, KERNELS, LAYERS, Route, refuse_unknown, why_untimed_pool
 
 _LINEAR = f"{LAYERS}.attention.linear"
 _BACKENDS = ("hopper", "triton")  # each is ahead of SGLang's Triton kernels
+_KEYWORDS = {
+    *("output", "track_state", "track_chunk_idx", "track_ssm_h_src", "chunk_indices"),
+    # These are for other kernel classes, or only lay out a grid.
+    *(
+        "chunk_offsets",
+        "extend_prefix_lens",
+        "extend_seq_lens_cpu",
+        "is_spec_decode",
+        "layer_id",
+        "num_state_checkpoints",
+    ),
+    *(
+        "state_checkpoint_cu_starts",
+        "state_checkpoint_every_n_tokens",
+        "state_checkpoint_indices",
+        "track_ssm_h_batch_src",
+    ),
+}
 
 
 def _gdn_extend(
@@ -29,6 +47,7 @@ def _gdn_extend(
     inplace_update: bool = True,
     **kwargs: Any,
 ) -> tuple[Tensor, None, Tensor | None]:
+    refuse_unknown(kwargs, _KEYWORDS)
     if "track_state" not in kwargs:  # a caller that knows of no snapshot may read h
         batch = ssm_states, cache_indices, query_start_loc
         return chunk_gated_delta_rule(
@@ -75,6 +94,7 @@ def _kda_extend(
     return_intermediate_states: bool = False,
     **kwargs: Any,
 ) -> Any:
+    refuse_unknown(kwargs, _KEYWORDS)
     # The prefix cache asks for h, but reads only the snapshot, and with no rows to track not even that.
     tracked, rows = kwargs.get("track_state"), kwargs.get("track_ssm_h_src")
     unread = return_intermediate_states and rows is not None and (tracked is not None or rows.numel() == 0)

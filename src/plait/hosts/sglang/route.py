@@ -1,6 +1,6 @@
 """What the plugin knows about each function of SGLang that it takes over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,3 +35,10 @@ def why_untimed_pool(activations: Tensor, pool: Tensor | None) -> str | None:
     if activations.dtype in HALVES and pool is not None and pool.shape[-2:] == (128, 128):
         return None
     return "only 16-bit heads of size 128 have been timed"
+
+
+def refuse_unknown(kwargs: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """A signature does not show what another version of SGLang has added to `**kwargs`."""
+    for name, value in kwargs.items():
+        if value is not None and name not in known:
+            raise NotImplementedError(f"plait does not know the keyword {name}")
