@@ -1,6 +1,6 @@
 """Defines the ops of `torch.ops.plait`, so that torch.compile writes their arguments in place.
 
-PyTorch compiles a write to a view as one to its base, and makes the view again just before the op. Inductor then takes a
+PyTorch compiles a write to a view as one to its base, and makes the view again just before the op. Inductor takes a
 symbolic offset for 0, with no error, so that `pools[layer]` is always the first layer. When a call is functionalised,
 it therefore becomes the op's overload `on_bases`, which makes the views itself.
 """
