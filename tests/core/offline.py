@@ -65,6 +65,7 @@ def offline(name, backend="triton"):
     forget_shortcuts()
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", record),
+        mock.patch("triton.next_power_of_2", lambda n: 1 << (n - 1).bit_length()),  # as SGLang does
         mock.patch("plait.core.op.why_not_triton", return_value=None),
         mock.patch("plait.core.op.why_not_hopper", return_value=None),
         mock.patch("plait.core.op.untested_triton", return_value=None),

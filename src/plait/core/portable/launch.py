@@ -136,6 +136,10 @@ def padded(size: int, least: int = 1) -> int:
     return max(least, 1 << max(size - 1, 0).bit_length())
 
 
+# For kernels. SGLang replaces `triton.next_power_of_2` with a function that they cannot call.
+static_padded = triton.constexpr_function(padded)
+
+
 @triton.jit
 def _probe_kernel(x: tl.tensor) -> None:
     tl.store(x, 0.0)

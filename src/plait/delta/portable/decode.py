@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from plait.core.backend import is_batch_invariant
-from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
+from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run, static_padded
 from plait.core.portable.numerics import exp, widen
 from plait.core.portable.prefetch import dense_bytes, prefetch
 from plait.core.portable.views import View, at, fetch, load, pool_view, store, view, within
@@ -162,7 +162,7 @@ def _decode_kernel(
         turns = slot, later // (PARTS * HEADS)
         request, awaited, unserved, padding = take_turn(slots, turns, requests, pool_size, pad_slot, lanes)
         if unserved:
-            blank = start + tl.arange(0, min(ALL_ROWS, triton.next_power_of_2(SPAN)))
+            blank = start + tl.arange(0, min(ALL_ROWS, static_padded(SPAN)))
             for member in range(MEMBERS):
                 store(out, (slot, first_head + member, blank), filler(padding), blank < end)
         if request < 0:

@@ -6,13 +6,12 @@ into later tokens too.
 
 from typing import NamedTuple
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from plait.core.hopper.primitives import allocate_barriers, start_pointer_copy, unswizzled
-from plait.core.portable.launch import follow_previous_kernel
+from plait.core.portable.launch import follow_previous_kernel, static_padded
 from plait.core.portable.views import at
 from plait.residual.hopper.rows import RUN, columns_of, count_tiles, prefetch_row, tile_start
 from plait.residual.portable.operands import Sources, frozen_row
@@ -32,7 +31,7 @@ class Cursor(NamedTuple):
 @gluon.jit
 def make_ring(DTYPE: gl.constexpr, DEPTH: gl.constexpr, HIDDEN: gl.constexpr) -> Ring:
     """For the loader's warps to call."""
-    SIZE: gl.constexpr = triton.next_power_of_2(HIDDEN)
+    SIZE: gl.constexpr = static_padded(HIDDEN)
     slots = gl.allocate_shared_memory(DTYPE, [DEPTH, SIZE], unswizzled(1))
     ring = Ring(slots, allocate_barriers(DEPTH), allocate_barriers(DEPTH))
     for slot in gl.static_range(DEPTH):  # in pairs, since the warps meet between two writes to one allocation

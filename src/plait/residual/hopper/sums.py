@@ -1,10 +1,10 @@
 """Several dot products of whole rows, for the shuffles and the barrier of one."""
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from plait.core.hopper.primitives import column_index, pick, relabel
+from plait.core.portable.launch import static_padded
 
 
 @gluon.constexpr_function
@@ -52,7 +52,7 @@ def _fold(parts: gl.tuple, DISTANCE: gl.constexpr) -> gl.tensor:
 def block_sums(parts: gl.tuple) -> gl.tuple:
     """The total of each `thread_dot`, in every thread."""
     WARPS: gl.constexpr = gl.num_warps()
-    SUMS: gl.constexpr = triton.next_power_of_2(len(parts))
+    SUMS: gl.constexpr = static_padded(len(parts))
     EVERYWHERE: gl.constexpr = gl.BlockedLayout([WARPS, SUMS], [32, 1], [WARPS, 1], [1, 0])
     padded = parts
     for _ in gl.static_range(SUMS - len(parts)):
