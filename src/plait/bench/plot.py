@@ -1,4 +1,4 @@
-"""A panel for each family, with each contender's share of the floor on each case."""
+"""A panel for each family, with each contender's share of the floor on each case. Whole models show their speed."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from plait.bench.families.host import HOST
+from plait.bench.model.passes import MODEL
 from plait.bench.peers import PEERS, PLAIT
 from plait.bench.recorded import recorded_times
 from plait.bench.results import Results, Row
@@ -41,6 +42,23 @@ def _draw_family(axes: Axes, card: str, rows: Sequence[Row]) -> None:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
 
 
+def _draw_passes(axes: Axes, rows: Sequence[Row]) -> None:
+    for place, row in enumerate(rows):
+        times = row.times()
+        for side, (name, us) in enumerate(sorted(times.items(), key=lambda item: item[0] != PLAIT)):
+            speed, label = max(times.values()) / us, PLAIT if name == PLAIT else "SGLang's Triton kernels, or cuDNN"
+            color = _COLORS[PLAIT] if name == PLAIT else "silver"
+            bars = axes.bar(place + (side - 0.5) * 0.4, speed, 0.4, color=color, label=None if place else label)
+            lead = f"{speed:.2f}x\n" if name == PLAIT and len(times) > 1 else ""
+            axes.bar_label(bars, [f"{lead}{us / 1e3:.3g} ms"], fontsize=9, padding=2)
+    axes.set_xticks(range(len(rows)), ["\n".join(row.case.rsplit(" ", 1)) for row in rows])
+    axes.set(title="All mixer kernels of one forward pass", ylabel="speed")
+    axes.margins(y=0.22)
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", frameon=False)
+
+
 def draw(results: Results) -> Figure:
     families = {name: rows for name, rows in results.families().items() if name != HOST}  # which has no floor
     seconds = {model: done.seconds for model, done in results.compile.items() if done.seconds is not None}
@@ -51,8 +69,11 @@ def draw(results: Results) -> Figure:
     if not heights:
         return figure
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, rows in zip(panels, families.values(), strict=False):
-        _draw_family(axes, results.card.name, rows)
+    for axes, (family, rows) in zip(panels, families.items(), strict=False):
+        if family == MODEL:
+            _draw_passes(axes, rows)
+        else:
+            _draw_family(axes, results.card.name, rows)
     if seconds:
         panels[-1].barh([model.replace(", ", ",\n") for model in seconds], list(seconds.values()), color=_COLORS[PLAIT])
         panels[-1].set(title="compile", xlabel="seconds from an empty cache")

@@ -107,8 +107,11 @@ class Compiler(Executor):
         self._context.run(triton.AsyncCompileMode(self).__enter__)
 
     def note(self, kernel: Any, compile_kernel: Callable[[], object]) -> None:
-        self._latest = kernel
-        compiled = self._context.run(compile_kernel)
+        self._latest, known = kernel, len(self._jobs)
+        compiled: Any = self._context.run(compile_kernel)
+        if len(self._jobs) > known and self._jobs[-1].is_cached():
+            self._jobs.pop()
+            compiled = compiled.result()  # now, so that Triton finds it in memory for the calls that follow
         self._noted[id(compiled)] = compiled
 
     def submit(self, build: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
@@ -116,7 +119,7 @@ class Compiler(Executor):
         return self._jobs[-1]
 
     def uncached(self) -> list[_Job]:
-        return [job for job in self._jobs if not job.is_cached()]
+        return self._jobs
 
     def load(self, ignore_errors: bool) -> set[Any]:
         """Puts every noted kernel on the current GPU, and returns them."""
