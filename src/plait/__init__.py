@@ -15,6 +15,8 @@ from plait.residual.bank import ResidualBank
 from plait.residual.ops import attn_residual
 from plait.softmax.ops import append_kv, attention, merge_attention, paged_attention
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BackendError",
     "Conv",
@@ -26,6 +28,7 @@ __all__ = [
     "ReplayRing",
     "ResidualBank",
     "Snapshot",
+    "Warmed",
     "append_kv",
     "attention",
     "attn_residual",
@@ -47,13 +50,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from plait import distributed as distributed
-    from plait.startup.warmup import warmup
+    from plait import reference as reference
+    from plait.startup.warmup import Warmed, warmup
 else:
+    _LAZY_MODULES = ("distributed", "reference")
 
     def __getattr__(name: str) -> object:
         """These load on first use, so that a program without them does not wait."""
-        if name == "warmup":
-            return importlib.import_module("plait.startup.warmup").warmup
-        if name == "distributed":
-            return importlib.import_module("plait.distributed")
+        if name in ("Warmed", "warmup"):
+            return getattr(importlib.import_module("plait.startup.warmup"), name)
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"plait.{name}")
         raise AttributeError(f"module 'plait' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_LAZY_MODULES, *(name for name in globals() if name.startswith("__"))]

@@ -15,7 +15,7 @@ import plait
 from plait import distributed
 from plait.distributed import Sharding, ring_attention, transport
 from plait.distributed.ring import accumulator
-from plait.softmax.ops import SignedWindow
+from plait.softmax.options import SignedWindow
 from tests.distributed.ranks import NCCL
 from tests.distributed.ring_cases import DIM, DTYPE, HEADS, KV_HEADS, activations, check
 from tests.refusals import assert_refused

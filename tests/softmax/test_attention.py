@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import plait
 from plait import reference
 from plait.softmax import eager
-from plait.softmax.ops import SignedWindow
+from plait.softmax.options import SignedWindow
 from tests.layouts import MIXED_LAYOUTS, relaid
 from tests.softmax.cases import DIM, HEADS, assert_matches, check, dense, every_option, packed, run
 from tests.support import assert_close, boundaries, ints, randn

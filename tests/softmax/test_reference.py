@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from plait import reference
-from plait.softmax.ops import SignedWindow
+from plait.softmax.options import SignedWindow
 from tests.softmax.cases import DIM, KV_HEADS, decode, dense
 from tests.support import assert_close
 

@@ -7,7 +7,7 @@ for case in cases("gdn-prefill"):
 """
 
 from plait.bench.catalogue import FAMILIES, cases
-from plait.bench.families.base import WrongResult
-from plait.bench.timing import time_graph
+from plait.bench.families.base import Benchmark, Runnable, WrongResult
+from plait.bench.timing import CaptureError, time_graph
 
-__all__ = ["FAMILIES", "WrongResult", "cases", "time_graph"]
+__all__ = ["FAMILIES", "Benchmark", "CaptureError", "Runnable", "WrongResult", "cases", "time_graph"]

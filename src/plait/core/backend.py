@@ -18,7 +18,7 @@ _invariant: ContextVar[bool | None] = ContextVar("plait_batch_invariant", defaul
 
 
 def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", "0")
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def _known(name: str, source: str) -> str:

@@ -12,9 +12,7 @@ from plait.core.op import Op
 from plait.core.shortcut import shortcut
 from plait.softmax import checks, eager, indices, samples
 from plait.softmax.calls import AppendCall, AttentionCall, MergeCall
-from plait.softmax.options import E4M3, AttentionOptions, PagedOptions, SignedWindow, Window
-
-__all__ = ["SignedWindow", "Window", "append_kv", "attention", "merge_attention", "paged_attention"]
+from plait.softmax.options import E4M3, AttentionOptions, PagedOptions, Window
 
 _ATTENTION = Op(
     "attention",
