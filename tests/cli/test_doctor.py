@@ -12,11 +12,12 @@ def test_doctor_gives_each_op_a_backend_and_a_reason(run, native_ops, hopper_ops
         (row,) = outcome.rows(op)
         if op in hopper_ops:
             assert row[1:] == ["hopper", "the", "best"]
+        elif DEVICE == "cuda":
+            assert row[1:4] == ["triton", "not", "hopper:"]
         else:
-            assert row[1:4] == ["triton" if DEVICE == "cuda" else "torch", "not", "hopper:"]
+            assert " ".join(row[1:]) == "torch PyTorch sees no GPU"
     assert ("cannot" in outcome.rows("Hopper")[0]) != ON_HOPPER
-    if DEVICE == "cpu":
-        assert outcome.out.count("not triton: the tensors are on cpu") == len(ops)
+    assert outcome.rows("SGLang")
 
 
 def test_doctor_shows_and_follows_the_settings(run, monkeypatch):

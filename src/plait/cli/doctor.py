@@ -14,7 +14,7 @@ from rich.table import Column, Table
 import plait
 from plait.cli.common import CommandError, best_device, describe_device, first_line
 from plait.core.backend import why_not_hopper, why_not_triton
-from plait.core.op import record_choices
+from plait.core.op import Choice, record_choices
 from plait.core.trial import untested_triton
 from plait.residual.bank import premix_rows, score_rows
 
@@ -87,11 +87,20 @@ def _facts(device: torch.device) -> Table:
     facts.add_row("PyTorch", torch.__version__)
     facts.add_row("Triton", _triton_version())
     facts.add_row("Transformers", _version("transformers"))
+    facts.add_row("SGLang", _version("sglang"))
     facts.add_row("Device", describe_device(device))
     facts.add_row("Triton kernels", f"cannot run: {reason}" if (reason := why_not_triton(device)) else "can run")
     facts.add_row("Hopper kernels", _hopper_status(device))
     facts.add_row("Settings", " ".join(settings) or "no PLAIT_* variable is set")
     return facts
+
+
+def _why(choice: Choice, device: torch.device) -> str:
+    if not choice.passed_over:
+        return "asked for" if os.environ.get("PLAIT_BACKEND") else "the best"
+    if device.type != "cuda":  # the same for every op, and the facts above have the details
+        return "PyTorch sees no GPU"
+    return "\n".join(f"not {backend}: {reason}" for backend, reason in choice.passed_over.items())
 
 
 def doctor() -> None:
@@ -108,8 +117,7 @@ def doctor() -> None:
             failed.append(op)
             table.add_row(op, "none", first_line(error), style="red")
             continue
-        why = "\n".join(f"not {backend}: {reason}" for backend, reason in choices[0].passed_over.items())
-        table.add_row(op, choices[0].backend, why or ("asked for" if os.environ.get("PLAIT_BACKEND") else "the best"))
+        table.add_row(op, choices[0].backend, _why(choices[0], device))
     console.print(table)
     if failed:
         raise CommandError(f"cannot run {', '.join(failed)}: the table says why")

@@ -54,7 +54,10 @@ def check_tokens(
             "check that heads come just before the last axis",
         )
     per_channel = dims.rank("g", g) >= v.dim()
-    g_fix = "g ends in [value_heads] for GDN and in [value_heads, key_dim] for KDA, so unflatten a flat projection"
+    g_fix = (
+        "heads come after tokens in q, k, v and g, and g ends in [value_heads] for GDN and in [value_heads, key_dim] "
+        "for KDA, so transpose a heads-first tensor, or unflatten a flat projection"
+    )
     dims.check("g", g, f"{axes} value_heads key_dim" if per_channel else f"{axes} value_heads", fix=g_fix)
     dims.check("beta", beta, f"{axes} value_heads")
     dims.optional("out", out, f"{axes} value_heads value_dim", (v.dtype,))
@@ -85,8 +88,9 @@ def check_slots(dims: Dims, state: Tensor | None, slots: Tensor | None, has_stat
     for name, tensor in (("slots", slots), ("has_state", has_state)):
         if state is None and tensor is not None:
             dims.fail(f"{name} is given, but state is not", f"pass the pool as state, or drop {name}")
-    dims.optional("slots", slots, "requests", INDICES)
-    dims.optional("has_state", has_state, "requests", FLAGS)
+    fix = "it has an entry for each request, and a cu_seqlens has one more, since it starts with 0"
+    dims.optional("slots", slots, "requests", INDICES, fix)
+    dims.optional("has_state", has_state, "requests", FLAGS, fix)
     if not isinstance(pad_slot, (int, Integral)):
         dims.fail(f"pad_slot must be an integer, got {type(pad_slot).__name__}", "pass -1 if padding is negative")
     if state is not None and slots is None and dims["slots"] < dims["requests"]:
