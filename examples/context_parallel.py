@@ -119,6 +119,8 @@ def compare(sharding: Sharding, device: torch.device, dtype: torch.dtype) -> dic
 
 
 def main() -> int:
+    if "LOCAL_RANK" not in os.environ:
+        sys.exit(f"Run this under torchrun: torchrun --standalone --nproc-per-node 2 {sys.argv[0]}")
     gpus = torch.cuda.device_count()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
     if gpus:

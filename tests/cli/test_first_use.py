@@ -28,3 +28,15 @@ def test_the_transformers_host_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'transformers>=5\.17'"):
         importlib.import_module("plait.hosts.transformers")
+
+
+@pytest.mark.parametrize(
+    ("op", "rows"), [(plait.delta_prefill, (2, 3)), (plait.delta_decode, (2,)), (plait.delta_verify, (2, 3))]
+)
+def test_a_decay_factor_in_place_of_its_log_is_refused(op, rows, monkeypatch):
+    monkeypatch.setenv("PLAIT_CHECK", "1")
+    x, factor, pool = randn(*rows, 4, 16), randn(*rows, 4).sigmoid(), randn(2, 4, 16, 16, dtype=torch.float32)
+    with pytest.raises(plait.InputError, match=r"pass g\.log\(\)"):
+        op(x, x, x, factor, factor, pool)
+    op(x, x, x, factor.log(), factor, pool)
+    op(x, x, x, factor, factor, pool, gate=plait.Gate(randn(4)))

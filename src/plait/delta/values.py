@@ -58,8 +58,21 @@ def check_chunk_rows(chunk_states: Tensor, chunks: int) -> None:
         )
 
 
+def _check_decay(function: str, call: PrefillCall | DecodeCall | VerifyCall, requests: list[Request]) -> None:
+    """Padding may hold anything, so this refuses only a g that has nothing but factors."""
+    if call.raw_gate or not any(request.length and not request.skipped for request in requests):
+        return
+    if ((call.g > 0) & (call.g <= 1)).all():
+        fail(
+            function,
+            "g is from 0 to 1 throughout, but must be the log of the decay, which is 0 or less",
+            "pass g.log(), or a gate with a raw projection",
+        )
+
+
 def check_prefill(call: PrefillCall) -> None:
     requests = prefill_requests(call)
+    _check_decay("delta_prefill", call, requests)
     if call.chunk_states is not None:
         check_chunk_rows(call.chunk_states, sum(request.chunks for request in requests))
     snapshots = [-1] * len(requests) if call.snapshot_chunk is None else call.snapshot_chunk.tolist()
@@ -111,11 +124,14 @@ def _check_last(function: str, call: CommitCall | CursorCall, requests: list[Req
 
 
 def check_decode(call: DecodeCall) -> None:
-    _check_pool("delta_decode", call, decode_requests(call))
+    requests = decode_requests(call)
+    _check_decay("delta_decode", call, requests)
+    _check_pool("delta_decode", call, requests)
 
 
 def check_verify(call: VerifyCall) -> None:
     requests = [request for request in verify_requests(call) if request.length and not request.skipped]
+    _check_decay("delta_verify", call, requests)
     _check_pool("delta_verify", call, requests, written=False)
     room, parents = call.drafts_paths.shape[1], None if call.parents is None else call.parents.tolist()
     for request in requests:
