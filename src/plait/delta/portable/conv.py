@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
-from plait.core.portable.numerics import sigmoid
+from plait.core.portable.numerics import sigmoid, widen
 from plait.core.portable.ragged import count_requests, count_tiles, find_tile
-from plait.core.portable.views import View, load, store, view
+from plait.core.portable.views import View, fetch, load, store, view
 from plait.delta.calls import ConvCall
 from plait.delta.portable.slots import filler, find_slot, resumes
 
 _MAX_HISTORY = 64
+_SLIDING_WIDTH = 4  # wider windows would not fit in registers
 
 
 @triton.jit
@@ -49,6 +50,39 @@ def _convolve(
     return total
 
 
+@triton.jit
+def _slide(
+    x: View,
+    weight: View,
+    bias: View | None,
+    out: View,
+    source: tl.tuple,
+    done: tl.tensor,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    """The sums of `_convolve`, on strips of tokens. Each input is loaded and widened once, not WIDTH times."""
+    row, start, firsts, channels, inside, length = source
+    inputs: tl.tuple = ()
+    taps: tl.tuple = ()
+    shift = tl.zeros((firsts + channels).shape, tl.float32)
+    if bias is not None:
+        shift += load(bias, (channels,), inside)
+    for tap in tl.static_range(WIDTH):
+        taps += (load(weight, (channels, tap), inside),)
+    for place in tl.static_range(1 - WIDTH, STRIP):  # all before the first store, so that all are in flight at once
+        steps = firsts + place
+        inputs += (fetch(x, (row, start + steps, channels), (steps >= 0) & (steps < length) & inside),)
+    for place in tl.static_range(STRIP):
+        total, steps = shift, firsts + place
+        for tap in tl.static_range(WIDTH):
+            total += taps[tap] * widen(inputs[place + tap])
+        if SILU:
+            total *= sigmoid(total)
+        store(out, (row, start + steps, channels), total, (steps >= done) & (steps < length) & inside)
+
+
 @kernel
 def _conv_kernel(
     x: View,
@@ -70,6 +104,7 @@ def _conv_kernel(
     BT: tl.constexpr,
     BC: tl.constexpr,
     BH: tl.constexpr,
+    STRIP: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (CHANNELS + BC - 1) // BC
     channels = tl.program_id(0) % TILES * BC + tl.arange(0, BC)[None, :]
@@ -99,29 +134,36 @@ def _conv_kernel(
         done, opening = min(BT, BH), tl.arange(0, min(BT, BH))[:, None]
         in_opening = (opening < length) & inside
         first_tokens = (row, start, opening, channels, inside, in_opening)
-        first_totals = _convolve(x, weight, bias, pool, first_tokens, slot, remembered, WIDTH, HISTORY, SILU)
-        store(out, (row, start + opening, channels), first_totals, in_opening)
         places = tl.arange(0, BH)[:, None]
         step, kept = length - HISTORY + places, (places < HISTORY) & inside
         old = load(pool, (slot, channels, HISTORY + step), kept & remembered & (step < 0))
-        new = tl.where(step < 0, old, load(x, (row, start + step, channels), kept & (step >= 0)))
+        latest = load(x, (row, start + step, channels), kept & (step >= 0))
+        first_totals = _convolve(x, weight, bias, pool, first_tokens, slot, remembered, WIDTH, HISTORY, SILU)
+        store(out, (row, start + opening, channels), first_totals, in_opening)  # after all loads, so that they overlap
         tl.debug_barrier()  # every thread has read the old state
-        store(pool, (slot, channels, places), new, kept)
+        store(pool, (slot, channels, places), tl.where(step < 0, old, latest), kept)
     if done < tl.minimum(BT, length):
-        source = (row, start, steps, channels, inside, present)
-        total = _convolve(x, weight, bias, None, source, slot, remembered, WIDTH, HISTORY, SILU)
-        store(out, (row, start + steps, channels), total, present & (steps >= done))
+        if STRIP > 1:
+            firsts = offset + STRIP * tl.arange(0, BT // STRIP)[:, None]
+            _slide(x, weight, bias, out, (row, start, firsts, channels, inside, length), done, WIDTH, SILU, STRIP)
+        else:
+            source = (row, start, steps, channels, inside, present)
+            total = _convolve(x, weight, bias, None, source, slot, remembered, WIDTH, HISTORY, SILU)
+            store(out, (row, start + steps, channels), total, present & (steps >= done))
 
 
 class Tiles(NamedTuple):
     tokens: int
     channels: int
     warps: int
+    strip: int = 1  # tokens that a thread takes one after another
 
 
 def choose_tiles(call: ConvCall) -> Tiles:
     if call.cu_seqlens is None and call.x.shape[1] == 1:
         return Tiles(1, 256, 4)
+    if call.weight.shape[1] <= _SLIDING_WIDTH and call.x.stride(2) == call.out.stride(2) == 1:
+        return Tiles(32, 128, 2, strip=16)  # 8192 tokens of 8192 channels: 80 us on an H200, against 109 without strips
     return Tiles(padded(call.weight.shape[1] - 1, 32), 128, 4)
 
 
@@ -162,5 +204,6 @@ def launch(call: ConvCall) -> None:
         BT=tiles.tokens,
         BC=tiles.channels,
         BH=padded(_history(call)),
+        STRIP=tiles.strip,
         num_warps=tiles.warps,
     )
