@@ -3,7 +3,6 @@ from unittest import mock
 import pytest
 
 from tests.hosts.sglang.comparing import assert_same, in_graph, on_plait, on_sglang
-from tests.hosts.sglang.host import forced
 from tests.hosts.sglang.layers import Layer
 from tests.support import DEVICE
 
@@ -31,15 +30,14 @@ def test_qwens_circular_ring_keeps_sglangs_kernel_after_plaits_convolution():
     assert_same({"out": out[:, :LIVE], **ours.pools()}, {"out": expected[:, :LIVE], **theirs.pools()})
 
 
-def test_the_fused_kda_verify_is_routed_by_force():
+def test_the_fused_kda_verify_is_routed():
     ours, theirs = (Layer("k3", drafts=DRAFTS) for _ in range(2))
     ours.fuse_verify()
     theirs.fuse_verify()
     if DEVICE == "cpu":
         theirs.backend._can_run_fused_chain_verify = lambda **tensors: True
     fused = theirs.backend._fused_chain_verify_fn = mock.Mock(wraps=theirs.backend._fused_chain_verify_fn)
-    with forced():
-        out = on_plait(ours.verify(SLOTS[:2]), *OPS)
+    out = on_plait(ours.verify(SLOTS[:2]), *OPS)
     expected = on_sglang(theirs.verify(SLOTS[:2]))
     fused.assert_called_once()
     # Only the unfused path writes the convolution's pool. SGLang's commit overwrites that from the windows.

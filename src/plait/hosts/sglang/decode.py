@@ -55,7 +55,7 @@ def _kda_decode(
 
 
 def _take_two_launches(self: object, **kwargs: Any) -> bool:
-    """SGLang then calls the convolution and the recurrence, and plait runs both."""
+    """SGLang then calls the convolution and the recurrence. On plait the two take less time than its one."""
     return False
 
 
@@ -128,7 +128,6 @@ FUSED_VERIFY = Route(
     "fused KDA verify",
     f"{_LINEAR}.kda_backend.KDAAttnBackend._can_run_fused_chain_verify",
     _take_two_launches,
-    only_forced=True,
     any_parameters=True,
     needs=VERIFY,
 )
