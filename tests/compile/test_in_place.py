@@ -9,11 +9,13 @@ from torch._dynamo.utils import counters
 from torch.overrides import BaseTorchFunctionMode
 
 import plait
+from plait.compat import fla
 from plait.core.op import Op, record_choices
 from plait.core.trees import named_tensors
 from tests.compile import model
 from tests.compile.inductor import assert_no_kernels, generating, no_copies_around_the_ops
 from tests.composition import assert_same, copied
+from tests.support import randn
 
 SIZES = [(7, 29), (9, 40), (5, 23), (11, 32)]  # requests, and tokens
 
@@ -106,6 +108,28 @@ def test_a_backend_that_clones_loses_no_write_to_tensors_that_share_an_allocatio
     twin, compiled = copied(memory), torch.compile(model.short_step, fullgraph=True, backend="aot_eager")
     actual, expected = compiled(x, model.unstacked(**memory)), model.short_step(x, model.unstacked(**twin))
     assert_same([*actual, *memory.values()], [*expected, *twin.values()])
+
+
+def test_offsets_that_inductor_would_lose_are_kept():
+    def step(q, g, detached, raw, saved, assigned, read):
+        assigned[2] = assigned[0]
+        earlier = read.clone()
+        pools = detached[1].detach(), raw[2].view(torch.float32)[1:], saved[1].clone(), assigned[2:], read
+        outs = [plait.delta_decode(q, q, q, -g, g, pool) for pool in pools]
+        options = {"initial_state": saved[2, :2], "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        outs += fla.chunk_gated_delta_rule(*[q[:, None]] * 3, -g[:, None], g[:, None], **options)
+        return [*outs, pools[2], read - earlier]
+
+    def cut(memory):
+        detached, raw, saved, assigned, read = memory
+        return detached, raw.view(torch.int32), saved, assigned[1], read[1]
+
+    q, g = randn(2, 5, 16, dtype=torch.float32), randn(2, 5, dtype=torch.float32).sigmoid()
+    memory = [randn(3, 4, 5, 16, 16, dtype=torch.float32) for _ in range(5)]
+    twin = [x.clone() for x in memory]
+    with generating(), torch.no_grad():
+        actual = torch.compile(step, fullgraph=True, dynamic=True)(q, g, *cut(memory))
+    assert_same([*actual, *memory], [*step(q, g, *cut(twin)), *twin])
 
 
 def test_the_whole_step_calls_every_function():

@@ -20,7 +20,7 @@ from tests.support import ints, randn
 OPS = [
     *("attention", "append_kv", "merge_attention", "rotary", "attn_residual", "residual_score", "residual_premix"),
     *("delta_prefill", "delta_decode", "delta_verify", "delta_commit", "delta_recurrent", "causal_conv", "draft_conv"),
-    *("gated_norm", "replay_advance", "replay_flush", "replay_reset", "lend", "take_back"),
+    *("gated_norm", "replay_advance", "replay_flush", "replay_reset", "lend", "take_back", "copy_of"),
 ]
 
 
@@ -43,7 +43,8 @@ def private_step(x, layer):
         windows=Windows(randn(requests, DRAFTS, CHANNELS, 3), None),
         tree=Tree(ints([[1, -1, -1]] * requests), ints([[-1, 2, -1]] * requests), x["parents"].clone()),
     )
-    torch.ops.plait.lend(layer.v_cache)
+    torch.ops.plait.copy_of(layer.v_cache[1:])
+    torch.ops.plait.lend(layer.v_cache, torch.zeros_like(layer.v_cache))
     torch.ops.plait.take_back(layer.v_cache, torch.zeros_like(layer.v_cache), layer.k_cache)
 
 

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from plait.core.offsets import current, has_offset, would_be_misplaced
 
 _LIBRARY = torch.library.Library("plait", "DEF")
 _WHOLE = -1  # in place of the rank of a tensor that is its own base
@@ -30,15 +32,17 @@ def _define(
 def _nothing(*arguments: Any) -> None: ...
 
 
-def _take_back(x: Tensor, lent: Tensor, after: Tensor) -> None:
-    if x.data_ptr() != lent.data_ptr():  # the compiler has cloned it, perhaps before it was written
-        x.copy_(lent)
+def _mend(x: Tensor, original: Tensor, *after: Tensor) -> None:
+    if x.data_ptr() != original.data_ptr():  # the compiler has cloned it, perhaps too early or from the wrong place
+        x.copy_(original)
 
 
 # Inductor clones all but one of an op's written bases that share an allocation, as the k and v of a cache may. So the
 # op only borrows the others, between two ops that declare the write for it. `after` is one that the op does declare.
-_define("lend", "(Tensor(a!) x) -> ()", _nothing, _nothing)
-_define("take_back", "(Tensor(a!) x, Tensor lent, Tensor after) -> ()", _take_back, _nothing)
+# It also clones a base whose old value is still needed, and misplaces one that has an offset. `lend` mends that clone.
+_define("lend", "(Tensor(a!) x, Tensor original) -> ()", _mend, _nothing)
+_define("take_back", "(Tensor(a!) x, Tensor lent, Tensor after) -> ()", _mend, _nothing)
+_define("copy_of", "(Tensor x) -> Tensor", torch.clone, torch.clone)  # one that Inductor cannot optimise away
 
 
 def _base_of(x: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ def _base_of(x: Tensor) -> Tensor:
 
 
 def _allocation(x: Tensor) -> object:
-    return (x.from_functional() if isinstance(x, FunctionalTensor) else x).untyped_storage()
+    return current(x).untyped_storage()
 
 
 def _place_in(tensors: list[Tensor], x: Tensor) -> int:
@@ -70,6 +74,7 @@ class Views(NamedTuple):
         if base is x:
             self.places.append(_WHOLE)
         else:  # Inductor misreads only a bare offset, and not a difference
+            x, base = current(x), current(base)
             self.places.extend([x.dim(), x.storage_offset() - base.storage_offset(), *x.shape, *x.stride()])
 
     def tensors(self) -> Iterator[tuple[int, Tensor]]:
@@ -83,15 +88,17 @@ class Views(NamedTuple):
             yield field, x
 
 
-def on_bases(call: Any, writes: Sequence[str]) -> tuple[list[Any], Views]:
-    """The call's fields less the tensors that it writes, and those."""
+def on_bases(
+    call: Any, writes: Sequence[str], stand_in: Callable[[Tensor], Tensor] = lambda x: x
+) -> tuple[list[Any], Views]:
+    """The call's fields less the tensors that it writes, and what is written in place of those."""
     fields, views = list(call), Views([], [], [])
     for name in writes:
         if name in getattr(call, "unwritten", ()) or (value := getattr(call, name)) is None:
             continue
         field = call._fields.index(name)
         for x in value if isinstance(value, list) else [value]:
-            views.add(field, x)
+            views.add(field, stand_in(x))
         fields[field] = [] if isinstance(value, list) else None
     return fields, views
 
@@ -137,13 +144,23 @@ def define(
     _define(f"{name}.on_bases", schema, _on_views(run), fake, tags)
 
     def functionalise(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        copies = []
+
+        def stand_in(x: Tensor) -> Tensor:
+            if not would_be_misplaced(x, _base_of(x)):
+                return x
+            copies.append((x, torch.ops.plait.copy_of(x)))
+            return copies[-1][1]
+
         with mode:
-            fields, views = on_bases(call._make(arguments), writes)
-            for base in views.borrowed:
-                torch.ops.plait.lend(base)
+            fields, views = on_bases(call._make(arguments), writes, stand_in)
+            for base in (*filter(has_offset, views.bases), *views.borrowed):
+                torch.ops.plait.lend(base, base)
             result = packet.on_bases(*fields, *views)
             for base in views.borrowed:
                 torch.ops.plait.take_back(base, base, views.bases[0])
+            for x, copy in copies:
+                x.copy_(copy)
             return result
 
     torch.library.register_torch_dispatch(f"plait::{name}", FunctionalTensorMode, functionalise, lib=_LIBRARY)
