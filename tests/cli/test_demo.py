@@ -22,6 +22,7 @@ def test_the_demo_runs_every_native_op_and_matches(run, native_ops, hopper_ops):
     outcome = run("demo")
     assert (outcome.status, outcome.err) == (0, "")
     usual = "triton" if DEVICE == "cuda" else "torch"
+    hopper_ops = set(hopper_ops) - {"attn_residual"}  # the demo's rows are too short for that kernel
     for op in [*native_ops, "delta_decode+ring"]:
         assert outcome.rows(op), op
         for _, backend, *_, error, verdict in outcome.rows(op):

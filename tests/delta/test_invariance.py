@@ -159,8 +159,9 @@ def test_conv_alone_and_in_any_batch():
     check_any_batch(plait.causal_conv, case, [[1], [2], [4, 3, 0]], lambda case: check(plait.causal_conv, case))
 
 
-def test_conv_of_one_token_dense_or_packed():
-    case = cases.conv_case([1, 1, 1], dtype=torch.float32)
+@pytest.mark.parametrize(("requests", "channels"), [(3, 200), (MANY, 520)], ids=["few", "many"])
+def test_conv_of_one_token_dense_or_packed(requests, channels):
+    case = cases.conv_case([1] * requests, channels=channels, dtype=torch.float32)
     dense = {name: x for name, x in cloned(case).items() if name != "cu_seqlens"}
     assert same_bits(plait.causal_conv(**dense), plait.causal_conv(**case))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from plait.core.portable.launch import ceil_div, follow_previous_kernel, kernel, padded, run
+from plait.core.portable.launch import ceil_div, describe, follow_previous_kernel, kernel, padded, run
 from plait.core.portable.numerics import sigmoid, widen
 from plait.core.portable.ragged import count_requests, count_tiles, find_tile
 from plait.core.portable.views import View, fetch, load, store, view
@@ -161,7 +161,8 @@ class Tiles(NamedTuple):
 
 def choose_tiles(call: ConvCall) -> Tiles:
     if call.cu_seqlens is None and call.x.shape[1] == 1:
-        return Tiles(1, 256, 4)
+        few = call.x.numel() <= 512 * describe(call.x.device).processors  # then a channel to a thread ends soonest
+        return Tiles(1, 128 if few else 256, 4)
     if call.weight.shape[1] <= _SLIDING_WIDTH and call.x.stride(2) == call.out.stride(2) == 1:
         return Tiles(32, 128, 2, strip=16)  # 8192 tokens of 8192 channels: 80 us on an H200, against 109 without strips
     return Tiles(padded(call.weight.shape[1] - 1, 32), 128, 4)
