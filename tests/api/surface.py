@@ -20,7 +20,7 @@ from plait.bench.scaling.command import scaling
 from plait.cli.app import app
 from plait.cli.bench import COMPILE
 from plait.core.backend import BACKENDS
-from plait.startup.warmup import HOSTS
+from plait.startup.task import HOSTS
 
 LISTED = Path(__file__).with_name("surface.txt")
 SOURCE = Path(plait.__file__).parent

@@ -38,7 +38,8 @@ def attempt(sizes, child_dies=False):
         mock.patch.object(triton.knobs.compilation, "listener", listen),
         mock.patch.object(triton.compiler.ASTSource, "make_ir", make_or_die),
     ):
-        return *compile_rehearsed(lambda: rehearse(sizes), torch.device("cpu"), 2, progress=True), len(built)
+        kernels, compiled = compile_rehearsed(lambda: rehearse(sizes), torch.device("cpu"), 2, progress=True)
+    return len(kernels), compiled, len(built)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -9,23 +7,6 @@ import plait
 from plait.bench.model.configs import QWEN_35B
 from plait.cli import main
 from tests.startup.serving import CASES
-
-
-@pytest.fixture
-def python(pytestconfig):
-    """Runs outside Triton's interpreter."""
-
-    def run(*arguments, **overrides):
-        settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        path = [str(pytestconfig.rootpath / "src"), *filter(None, [settings.get("PYTHONPATH")])]
-        settings |= {"PYTHONPATH": os.pathsep.join(path), **overrides}
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=pytestconfig.rootpath, env=settings, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done
-
-    return run
 
 
 def check_nothing_is_late(done):

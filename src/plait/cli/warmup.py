@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-import plait
 from plait.cli.common import CommandError
 
 
@@ -23,7 +22,10 @@ def warmup(
     jobs: Annotated[int | None, typer.Option(show_default="one for each core", help="Compiling processes.")] = None,
 ) -> None:
     """Compile every kernel that a model will need on this GPU, so that its first requests do not wait."""
-    done = plait.warmup(
+    from plait.startup.task import checked_task
+    from plait.startup.warmup import fill_cache
+
+    task = checked_task(
         model,
         tp=tp,
         host=host,
@@ -33,8 +35,10 @@ def warmup(
         page_size=page_size,
         ring=ring,
         drafts=drafts,
+        device=None,
         jobs=jobs,
     )
+    done = fill_cache(task)
     if not done.kernels:
         raise CommandError("nothing was compiled, since every op runs on PyTorch here: `plait doctor` says why")
     cached = done.kernels - done.compiled

@@ -12,6 +12,8 @@ from sglang.srt.environ import third_party_cache_defaults
 from sglang.srt.layers.attention import flashattention_backend
 from sglang.srt.layers.attn_residual import AttnResidual
 
+import plait
+from plait.bench.model.configs import QWEN_35B
 from plait.core.op import Op
 from plait.hosts.sglang import rehearsal
 from plait.startup.model import Attention, Linear, Model, Residuals
@@ -119,6 +121,6 @@ def test_it_fills_the_cache_that_the_server_reads(variable, monkeypatch, tmp_pat
         monkeypatch.delenv(name, raising=False)
     if variable:
         monkeypatch.setenv(variable, str(tmp_path))
-    rehearsal.rehearse(Model(None, None), Serving(DTYPE, torch.float32, DTYPE, None, 0, 0))
+    plait.warmup(QWEN_35B, host="sglang", device="cpu")
     expected = str(tmp_path) if variable == "TRITON_CACHE_DIR" else third_party_cache_defaults()["TRITON_CACHE_DIR"]
     assert triton.knobs.cache.dir == expected

@@ -247,14 +247,7 @@ def _residuals(serve: Serve, shape: Residuals, serving: Serving, tokens: int) ->
         serve(route, hidden, None if restarts else pending, bank, weights, (1e-5, 1e-5), nvb, write)
 
 
-def _use_the_servers_cache() -> None:
-    """Importing SGLang moves Triton's cache, unless the user has placed it."""
-    root = os.path.expanduser(os.environ.get("SGLANG_CACHE_DIR", "~/.cache/sglang"))
-    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(root, "triton"))
-
-
 def rehearse(model: Model, serving: Serving) -> None:
-    _use_the_servers_cache()
     serve = Router(forced=os.environ.get("PLAIT_SGLANG") == "force").serve
     if model.linear:
         _linear(serve, _family(model, model.linear), model.linear, serving)
