@@ -1,31 +1,21 @@
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 import plait
 from plait.hosts.transformers.rehearsal import rehearse
 from plait.startup.model import Linear, Model
-from plait.startup.rehearsal import Serving
-
-SERVING = Serving(torch.bfloat16, torch.float32, torch.bfloat16, page_size=None, ring=0, drafts=0)
+from tests.startup.tasks import SERVING
 
 
 @pytest.mark.parametrize(
     ("target", "models"),
     [("sm90", ["qwen3_5_text", "kimi_linear"]), pytest.param("gpu", ["qwen3_5_text"], marks=pytest.mark.gpu)],
 )
-def test_generate_compiles_nothing_after_a_warm_up(target, models, pytestconfig):
-    settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    path = [str(pytestconfig.rootpath / "src"), *filter(None, [settings.get("PYTHONPATH")])]
-    settings |= {"PYTHONPATH": os.pathsep.join(path)} | ({} if target == "gpu" else {"CUDA_VISIBLE_DEVICES": ""})
-    command = [sys.executable, "-m", "tests.hosts.warmed", target, "16", *models]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_generate_compiles_nothing_after_a_warm_up(target, models, python):
+    settings = {} if target == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+    done = python("-m", "tests.hosts.warmed", target, "16", *models, **settings)
     reports = json.loads(done.stdout)
     assert {name: report["late"] for name, report in reports.items()} == {name: [] for name in models}
     assert all(report["kernels"] > 10 for report in reports.values())

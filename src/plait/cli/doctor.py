@@ -4,7 +4,6 @@ import os
 import platform
 import warnings
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 from rich import box
@@ -15,15 +14,13 @@ import plait
 from plait.cli.common import CommandError, best_device, describe_device, first_line
 from plait.core.backend import why_not_hopper, why_not_triton
 from plait.core.op import Choice, record_choices
+from plait.core.packages import installed_version
 from plait.core.trial import untested_triton
 from plait.residual.bank import premix_rows, score_rows
 
 
 def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    return installed_version(distribution) or "not installed"
 
 
 def _triton_version() -> str:

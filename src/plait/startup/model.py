@@ -79,6 +79,13 @@ class Residuals:
         """The reads that store their prefix in the bank."""
         return range(0, 2 * self.layers, 2 * self.block)
 
+    def nvb(self, read: int) -> int:
+        return sum(write < read for write in self.writes)
+
+    def restarts(self, read: int) -> bool:
+        """Whether the prefix is one tensor, with nothing to add."""
+        return read == 0 or read - 1 in self.writes
+
 
 @dataclass(frozen=True)
 class Model:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 import plait
 from plait.startup.model import Attention, Linear, Model, Residuals
-from plait.startup.rehearsal import CONTEXTS, PREFILLS, REQUESTS, TOKENS, Serving, decodes, indices
+from plait.startup.rehearsal import CONTEXTS, PREFILLS, REQUESTS, TOKENS, Serving, decodes, floats, indices
 
 _PAGE_SIZE = 16
 _PAGES = 2
-
-_floats = partial(torch.empty, dtype=torch.float32)
 
 
 class _LinearLayer:
@@ -24,14 +22,14 @@ class _LinearLayer:
         self.state = torch.empty(slots, heads, shape.value_dim, shape.key_dim, dtype=serving.state_dtype)
         self.conv_weight = self.empty(channels, shape.conv_width)
         self.conv = plait.Conv(self.conv_weight, self.empty(slots, channels, shape.conv_width - 1))
-        gate = plait.Gate(_floats(heads), _floats(shape.gate_shape), shape.lower_bound)
+        gate = plait.Gate(floats(heads), floats(shape.gate_shape), shape.lower_bound)
         self.gates: dict[str, Any] = {"gate": gate, "beta_gate": shape.beta_gate}
         self.ring = None
         if records:
             key_dtype = torch.float32 if serving.state_dtype == torch.float32 else torch.float16
             d = self.state.new_empty(slots, heads, records, shape.value_dim)
             k = torch.empty(slots, shape.key_heads, records, shape.key_dim, dtype=key_dtype)
-            self.ring = plait.ReplayRing(d, k, _floats(slots, heads, records, *shape.gate_shape[1:]), indices(slots))
+            self.ring = plait.ReplayRing(d, k, floats(slots, heads, records, *shape.gate_shape[1:]), indices(slots))
 
     def _operands(self, qkv: Tensor) -> tuple[Any, ...]:
         shape, rows = self.shape, qkv.shape[:-1]
@@ -105,9 +103,7 @@ def _paged_steps(shape: Attention, serving: Serving, rows: tuple[int, ...], requ
     kv_heads = 1 if shape.latent else shape.kv_heads
     caches = keys_and_values(_PAGES, page_size, heads=kv_heads, dtype=serving.kv_dtype)
     q, qv = keys_and_values(*rows, heads=shape.heads)
-    scales: dict[str, Any] = (
-        {} if serving.kv_dtype == serving.dtype else {"k_scale": _floats(()), "v_scale": _floats(())}
-    )
+    scales: dict[str, Any] = {} if serving.kv_dtype == serving.dtype else {"k_scale": floats(()), "v_scale": floats(())}
     options: dict[str, Any] = scales | {"softcap": shape.softcap, "sinks": empty(shape.heads) if shape.sinks else None}
     cu_seqlens, lengths = indices(requests + 1) if len(rows) == 1 else None, indices(requests)
     new = keys_and_values(*rows, heads=kv_heads)
@@ -138,7 +134,7 @@ def _residuals(shape: Residuals, serving: Serving, tokens: int) -> None:
     rows, weights = empty(tokens, len(shape.writes), shape.hidden), empty(shape.reads, shape.hidden)
     bank = plait.ResidualBank(rows, weights, writes=shape.writes)
     for read in range(shape.reads):
-        restarts, last = read == 0 or read - 1 in shape.writes, read == shape.reads - 1
+        restarts, last = shape.restarts(read), read == shape.reads - 1
         bank.read(prefix, norm_weight, addend=None if restarts else addend, prefix_out=None if last else prefix)
     plait.attn_residual(prefix, rows, weights[0], norm_weight, nvb=0, addend=addend)
 

@@ -5,7 +5,6 @@ receipt is found by all that goes into those keys, and says sooner that there is
 """
 
 import hashlib
-import importlib.metadata
 import json
 import os
 import sys
@@ -19,6 +18,7 @@ import triton
 from triton._C import libtriton
 from triton.runtime.cache import get_cache_manager
 
+from plait.core.packages import installed_version
 from plait.startup.task import Task
 
 _NAME = "plait-warmup.json"
@@ -26,18 +26,11 @@ _SOURCE = Path(__file__).parents[1]
 _VARIABLES = ("PLAIT_", "TRITON_", "PTXAS_")
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _key(task: Task) -> str:
     gpu, compiler = torch.cuda.get_device_properties(task.device), os.stat(libtriton.__file__)
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     facts = (
-        (task.model, task.serving, task.host, _version(task.host)),
+        (task.model, task.serving, task.host, installed_version(task.host)),
         (gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count),
         (sys.version, torch.__version__, triton.__version__, compiler.st_size, compiler.st_mtime),
         sorted((variables | libtriton.get_cache_invalidating_env_vars()).items()),

@@ -10,6 +10,7 @@ those choices. They are as small as that allows, since a rehearsal allocates the
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,9 @@ def decodes(linear: Linear, state_dtype: torch.dtype) -> Iterator[Decode]:
     while requests == 1 or (requests * linear.value_heads <= _MOST_HEADS and requests * state_bytes <= _POOL_BYTES):
         yield from (Decode(requests, requests), Decode(requests, 1 + 3 * requests // 2))
         requests *= 2
+
+
+floats = partial(torch.empty, dtype=torch.float32)
 
 
 def indices(*shape: int) -> Tensor:

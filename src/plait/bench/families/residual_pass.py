@@ -11,6 +11,7 @@ from torch import Tensor
 import plait
 from plait.bench.families.base import Case, Random, Sample, Step, spread
 from plait.reference import residual as reference
+from plait.startup.model import Residuals
 
 _SUBLAYERS = 7  # outputs that take turns, since one for each read would not fit a small card
 _CHECKED_EVERY = 11  # reads. It shares no factor with a block's reads, so it meets every kind
@@ -58,50 +59,44 @@ class ResidualPassCase(Case[PassInputs]):
         return f"T{self.tokens} {'bank' if self.shared else 'calls'}"
 
     @property
-    def reads(self) -> int:
-        return 2 * self.depth + 1
-
-    @property
-    def writes(self) -> range:
-        return range(0, 2 * self.depth, 2 * self.block)
-
-    def nvb(self, read: int) -> int:
-        return sum(write < read for write in self.writes)
-
-    def _restarts(self, read: int) -> bool:
-        """Whether the prefix is one tensor, with nothing to add."""
-        return read == 0 or read - 1 in self.writes
+    def schedule(self) -> Residuals:
+        return Residuals(self.depth, self.hidden, self.block)
 
     @property
     def nbytes(self) -> int:
         """Of separate calls, which is the floor that sharing goes below. A sum goes to the prefix or to the bank."""
-        rows = sum(self.nvb(read) + (2 if self._restarts(read) else 4) for read in range(self.reads)) + 1
+        schedule = self.schedule
+        rows = sum(schedule.nvb(read) + (2 if schedule.restarts(read) else 4) for read in range(schedule.reads)) + 1
         return rows * self.tokens * self.hidden * 2
 
     def inputs(self, device: str) -> PassInputs:
         normal, rows = Random(device).normal, (self.tokens, self.hidden)
         return PassInputs(
             sublayers=[normal(*rows) for _ in range(_SUBLAYERS)],
-            score_weights=normal(self.reads, self.hidden) * 0.02,
-            norm_weights=normal(self.reads, self.hidden),
-            bank=normal(self.tokens, len(self.writes), self.hidden),
+            score_weights=normal(self.schedule.reads, self.hidden) * 0.02,
+            norm_weights=normal(self.schedule.reads, self.hidden),
+            bank=normal(self.tokens, len(self.schedule.writes), self.hidden),
             prefix=normal(*rows),
-            checked=normal(len(range(0, self.reads, _CHECKED_EVERY)), *rows),
+            checked=normal(len(range(0, self.schedule.reads, _CHECKED_EVERY)), *rows),
             out=normal(*rows),
         )
 
     def reads_by(self, x: PassInputs, new_reader: Callable[[], Reader]) -> Reads:
         def one_by_one() -> Iterator[Tensor]:
             reader = new_reader()
-            for read in range(self.reads):
+            for read in range(self.schedule.reads):
                 latest = x.sublayers[read % _SUBLAYERS]
                 out = x.out if read % _CHECKED_EVERY else x.checked[read // _CHECKED_EVERY]
-                if self._restarts(read):
+                if self.schedule.restarts(read):
                     prefix = latest
                     yield reader(read, prefix, out=out)
                 else:
                     yield reader(
-                        read, prefix, addend=latest, prefix_out=None if read in self.writes else x.prefix, out=out
+                        read,
+                        prefix,
+                        addend=latest,
+                        prefix_out=None if read in self.schedule.writes else x.prefix,
+                        out=out,
                     )
                     prefix = x.prefix
 
@@ -109,13 +104,13 @@ class ResidualPassCase(Case[PassInputs]):
 
     def _calls(self, x: PassInputs, function: Callable[..., Tensor]) -> Reader:
         def reader(read: int, prefix: Tensor, **tensors: Any) -> Tensor:
-            options = {"nvb": self.nvb(read), "eps": self.eps, "write_prefix": read in self.writes}
+            options = {"nvb": self.schedule.nvb(read), "eps": self.eps, "write_prefix": read in self.schedule.writes}
             return function(prefix, x.bank, x.score_weights[read], x.norm_weights[read], **options, **tensors)
 
         return reader
 
     def _bank(self, x: PassInputs) -> Reader:
-        bank = plait.ResidualBank(x.bank, x.score_weights, writes=self.writes, eps=self.eps)
+        bank = plait.ResidualBank(x.bank, x.score_weights, writes=self.schedule.writes, eps=self.eps)
         return lambda read, prefix, **tensors: bank.read(prefix, x.norm_weights[read], **tensors)
 
     def plait_step(self, x: PassInputs) -> Step:

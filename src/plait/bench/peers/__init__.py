@@ -4,11 +4,12 @@ An adapter takes a case and its inputs, and returns the peer's step on them.
 """
 
 import importlib
-import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from plait.core.packages import installed_version
 
 PLAIT = "plait"
 
@@ -76,5 +77,4 @@ TRANSFORMERS = Peer({"transformers": "transformers"}, {})  # a host, whose stock
 def installed_versions() -> dict[str, str]:
     needed = (name for peer in (*PEERS.values(), TRANSFORMERS) for name in peer.needs.values())
     names = ["plait-attn", "torch", "triton", *needed]
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
-    return {name: distribution.version for name, distribution in found.items() if distribution}
+    return {name: version for name in names if (version := installed_version(name))}

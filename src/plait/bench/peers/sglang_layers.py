@@ -91,10 +91,10 @@ def residual_pass(case: ResidualPassCase, x: PassInputs) -> Step:
     norm = SimpleNamespace(weight=torch.ones_like(x.score_weights[0]), variance_epsilon=case.eps)
 
     def reader(read: int, prefix: Tensor, addend: Tensor | None = None, **written: Tensor | None) -> Tensor:
-        nvb = case.nvb(read)
+        nvb = case.schedule.nvb(read)
         if addend is not None:
             prefix = torch.add(prefix, addend, out=x.prefix)
-        if read in case.writes:
+        if read in case.schedule.writes:
             x.bank[:, nvb] = prefix
         mixed = mix(prefix, x.bank, nvb, projections[read], norm) if nvb else prefix
         return rms_norm(mixed, [case.hidden], x.norm_weights[read], case.eps)

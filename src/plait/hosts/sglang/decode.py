@@ -12,9 +12,7 @@ from plait.compat import sglang as drop_ins
 from plait.compat._delta import raw_gate
 from plait.core.shortcut import shortcut
 from plait.delta.ops import delta_decode
-from plait.hosts.sglang.route import KERNELS, LAYERS, Route, refuse_unknown, why_untimed_pool
-
-_LINEAR = f"{LAYERS}.attention.linear"
+from plait.hosts.sglang.route import KERNELS, LINEAR, Route, refuse_unknown, why_untimed_method, why_untimed_pool
 
 
 @shortcut
@@ -73,10 +71,6 @@ def _why_packed_untimed(
     return why_untimed_pool(mixed_qkv, initial_state)
 
 
-def _why_unpacked_untimed(self: object, q: Tensor, *args: Any, ssm_states: Tensor, **kwargs: Any) -> str | None:
-    return why_untimed_pool(q, ssm_states)
-
-
 def _why_recurrent_untimed(
     A_log: Tensor,
     a: Tensor,
@@ -106,9 +100,7 @@ KDA = Route(
     drop_ins.fused_recurrent_kda_packed_decode,
     _why_packed_untimed,
 )
-BOUNDED_KDA = Route(
-    KDA.name, f"{_LINEAR}.kernels.kda_triton.TritonKDAKernel.decode", _kda_decode, _why_unpacked_untimed
-)
+BOUNDED_KDA = Route(KDA.name, f"{LINEAR}.kernels.kda_triton.TritonKDAKernel.decode", _kda_decode, why_untimed_method)
 REPLAY = Route(
     "ReplaySSM decode",
     f"{KERNELS}.linear.fused_recurrent_linear_replayssm.fused_recurrent_linear_replayssm_decode",
@@ -126,7 +118,7 @@ VERIFY = Route(
 )
 FUSED_VERIFY = Route(
     "fused KDA verify",
-    f"{_LINEAR}.kda_backend.KDAAttnBackend._can_run_fused_chain_verify",
+    f"{LINEAR}.kda_backend.KDAAttnBackend._can_run_fused_chain_verify",
     _take_two_launches,
     any_parameters=True,
     needs=VERIFY,

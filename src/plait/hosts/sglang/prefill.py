@@ -9,9 +9,8 @@ from plait.compat.sglang import chunk_gated_delta_rule, chunk_kda
 from plait.delta.calls import SNAPSHOT_TOKENS
 from plait.delta.ops import delta_prefill
 from plait.delta.options import Snapshot
-from plait.hosts.sglang.route import HALVES, KERNELS, LAYERS, Route, refuse_unknown, why_untimed_pool
+from plait.hosts.sglang.route import HALVES, KERNELS, LINEAR, Route, refuse_unknown, why_untimed_method
 
-_LINEAR = f"{LAYERS}.attention.linear"
 _BACKENDS = ("hopper", "triton")  # each is ahead of SGLang's Triton kernels
 _KEYWORDS = {
     *("output", "track_state", "track_chunk_idx", "track_ssm_h_src", "chunk_indices"),
@@ -116,10 +115,6 @@ def _kda_extend(
     return (result, None) if unread else result
 
 
-def _why_untimed(self: object, q: Tensor, *args: Any, ssm_states: Tensor, **kwargs: Any) -> str | None:
-    return why_untimed_pool(q, ssm_states)
-
-
 def _keep_triton_class(model_runner: object) -> None:
     """On some GPUs SGLang's default is FlashInfer, whose class has no hook."""
 
@@ -140,14 +135,16 @@ def _why_split_untimed(
 
 GDN = Route(
     "GDN prefill",
-    f"{_LINEAR}.kernels.gdn_triton.TritonGDNKernel.extend",
+    f"{LINEAR}.kernels.gdn_triton.TritonGDNKernel.extend",
     _gdn_extend,
-    _why_untimed,
+    why_untimed_method,
     _BACKENDS,
     fall_back=_gdn_extend_and_track,
     promises="supports_track_state_snapshot",
 )
-KDA = Route("KDA prefill", f"{_LINEAR}.kernels.kda_triton.TritonKDAKernel.extend", _kda_extend, _why_untimed, _BACKENDS)
+KDA = Route(
+    "KDA prefill", f"{LINEAR}.kernels.kda_triton.TritonKDAKernel.extend", _kda_extend, why_untimed_method, _BACKENDS
+)
 SPLIT = Route(
     GDN.name,
     f"{KERNELS}.triton_gdn_fused_proj.fused_qkv_split_gdn_prefill",
@@ -158,7 +155,7 @@ SPLIT = Route(
 ROUTES = (
     GDN,
     SPLIT,
-    Route(GDN.name, f"{_LINEAR}.gdn_backend.flashinfer_gdn_prefill_default", _keep_triton_class, needs=GDN),
+    Route(GDN.name, f"{LINEAR}.gdn_backend.flashinfer_gdn_prefill_default", _keep_triton_class, needs=GDN),
     KDA,
-    Route(KDA.name, f"{_LINEAR}.kda_backend.flashinfer_kda_prefill_default", _keep_triton_class, needs=KDA),
+    Route(KDA.name, f"{LINEAR}.kda_backend.flashinfer_kda_prefill_default", _keep_triton_class, needs=KDA),
 )

@@ -16,15 +16,13 @@ from torch import Tensor
 from plait.hosts.sglang import attention, conv, decode, norms, prefill, residual
 from plait.hosts.sglang.router import Router
 from plait.startup.model import Attention, Linear, Model, Residuals
-from plait.startup.rehearsal import CONTEXTS, PREFILLS, REQUESTS, TOKENS, Serving, decodes, indices
+from plait.startup.rehearsal import CONTEXTS, PREFILLS, REQUESTS, TOKENS, Serving, decodes, floats, indices
 
 Serve = Callable[..., Any]
 
 _PAGE_SIZE = 1
 _ROWS = 2  # of a cache or buffer whose size does not matter
 _FUSED_HEADS = 12  # Kimi K3 takes the fused decode only with so many
-
-_floats = partial(torch.empty, dtype=torch.float32)
 
 
 def _family(model: Model, shape: Linear) -> str:
@@ -39,9 +37,9 @@ class _LinearLayer:
         self.empty, self.kda = partial(torch.empty, dtype=serving.dtype), shape.rule == "kda"
         self.heads, self.channels = shape.value_heads, sum(shape.widths)
         self.state = torch.empty(slots, self.heads, shape.value_dim, shape.key_dim, dtype=serving.state_dtype)
-        weights = _floats if self.kda else self.empty
+        weights = floats if self.kda else self.empty
         self.conv_weight, self.conv_state = weights(self.channels, shape.conv_width), self._windows(slots)
-        self.gate = {"A_log": _floats(self.heads), "dt_bias": weights(shape.gate_shape).flatten()}
+        self.gate = {"A_log": floats(self.heads), "dt_bias": weights(shape.gate_shape).flatten()}
 
     def _windows(self, *rows: int) -> Tensor:
         history = self.shape.conv_width - 1
@@ -81,7 +79,7 @@ class _LinearLayer:
         shape, slots, records = self.shape, len(self.state), self.serving.ring
         values = torch.empty(slots, self.heads, records, shape.value_dim, dtype=dtype)
         keys = torch.empty(slots, shape.key_heads, records, shape.key_dim, dtype=dtype)
-        return values, keys, _floats(slots, self.heads, records, *shape.gate_shape[1:])
+        return values, keys, floats(slots, self.heads, records, *shape.gate_shape[1:])
 
     def prefill(self, tokens: int, requests: int) -> None:
         x, a, b, z = self._project(tokens, prefills=True)
@@ -97,9 +95,9 @@ class _LinearLayer:
                 **self.gate,
             }
         else:
-            call |= {"g": _floats(1, tokens, self.heads), "beta": _floats(1, tokens, self.heads)}
+            call |= {"g": floats(1, tokens, self.heads), "beta": floats(1, tokens, self.heads)}
         extend = partial(self.serve, prefill.KDA if self.kda else prefill.GDN, None, **self._convolved(tokens), **call)
-        tracked = _floats(requests, *self.state.shape[1:])
+        tracked = floats(requests, *self.state.shape[1:])
         extend(track_state=None, track_chunk_idx=None)
         extend(track_state=tracked, track_chunk_idx=indices(requests))
         if self.kda:  # in a prefill's graph the chunks are a part of a larger table
@@ -110,9 +108,9 @@ class _LinearLayer:
         (x, a, b, z), slots, serving = self._project(requests), indices(requests), self.serving
         usual_dtypes = (serving.dtype, serving.state_dtype) == (torch.bfloat16, torch.float32)
         if self.family == "kimi_k3" and self.heads == _FUSED_HEADS and usual_dtypes and not serving.ring:
-            weights = [_floats(self.shape.conv_width, width) for width in self.shape.widths]
-            tensors = x, a.flatten(1), b, self.conv_state.mT, *weights, _floats(self.channels), *self.gate.values(), z
-            norm_weight = _floats(self.shape.value_dim)
+            weights = [floats(self.shape.conv_width, width) for width in self.shape.widths]
+            tensors = x, a.flatten(1), b, self.conv_state.mT, *weights, floats(self.channels), *self.gate.values(), z
+            norm_weight = floats(self.shape.value_dim)
             self.serve(decode.FUSED, *tensors, norm_weight, self.state, slots, 1.0, 1e-5, self.shape.lower_bound)
             return
         if self.family != "qwen3_5":  # which convolves as it unpacks its projections
@@ -162,7 +160,7 @@ class _LinearLayer:
         elif self.kda:
             v, k, g = self._ring(self.serving.dtype)
             call |= {"cache_ring": True, "replayssm_rawv": v, "replayssm_rawk": k, "replayssm_g": g}
-            call["replayssm_beta"] = _floats(v.shape[:3])
+            call["replayssm_beta"] = floats(v.shape[:3])
         else:  # GDN's circular ring keeps SGLang's kernel
             return
         self.serve(
@@ -238,11 +236,8 @@ def _attention(serve: Serve, shape: Attention, serving: Serving) -> None:
 def _residuals(serve: Serve, shape: Residuals, serving: Serving, tokens: int) -> None:
     empty, route = partial(torch.empty, dtype=serving.dtype), replace(residual.MIX, run=residual.read)
     hidden, pending = empty(2, tokens, shape.hidden)
-    bank, weights = empty(tokens, len(shape.writes), shape.hidden), (_floats(shape.hidden), empty(shape.hidden))
-    kinds = {
-        (read == 0 or read - 1 in shape.writes, sum(write < read for write in shape.writes), read in shape.writes)
-        for read in range(shape.reads)
-    }
+    bank, weights = empty(tokens, len(shape.writes), shape.hidden), (floats(shape.hidden), empty(shape.hidden))
+    kinds = {(shape.restarts(read), shape.nvb(read), read in shape.writes) for read in range(shape.reads)}
     for restarts, nvb, write in sorted(kinds):
         serve(route, hidden, None if restarts else pending, bank, weights, (1e-5, 1e-5), nvb, write)
 

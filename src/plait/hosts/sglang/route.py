@@ -9,6 +9,7 @@ from torch import Tensor
 
 KERNELS = "sglang.kernels.ops.attention"
 LAYERS = "sglang.srt.layers"
+LINEAR = f"{LAYERS}.attention.linear"
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -35,6 +36,11 @@ def why_untimed_pool(activations: Tensor, pool: Tensor | None) -> str | None:
     if activations.dtype in HALVES and pool is not None and pool.shape[-2:] == (128, 128):
         return None
     return "only 16-bit heads of size 128 have been timed"
+
+
+def why_untimed_method(self: object, q: Tensor, *args: Any, ssm_states: Tensor, **kwargs: Any) -> str | None:
+    """For the `extend` and `decode` of a kernel class."""
+    return why_untimed_pool(q, ssm_states)
 
 
 def refuse_unknown(kwargs: Mapping[str, Any], known: Collection[str] = ()) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plait import attention, paged_attention
 from plait.hosts.transformers import refusals
-from plait.hosts.transformers.layouts import PAGE_SIZE, Picks, Runs, Span, Unread, read_layout, unpadded
+from plait.hosts.transformers.layouts import PAGE_SIZE, Layout, Picks, Runs, Span, Unread, read_layout, unpadded
 
 Window = tuple[int | None, int | None]
 Boundaries = tuple[Tensor, Tensor]
@@ -78,7 +78,7 @@ _ON_PICKS.register_fake(_new_output)
 _ONCE_READ.register_fake(_new_output)
 
 
-def is_padded(layout: Span | Picks | Runs | Unread | None) -> bool:
+def is_padded(layout: Layout) -> bool:
     """As far as is known."""
     return isinstance(layout, (Picks, Runs)) or (isinstance(layout, Span) and layout.padded)
 
@@ -87,7 +87,7 @@ def attend_to(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    layout: Span | Picks | Runs | Unread | None,
+    layout: Layout,
     window: Window,
     boundaries: Boundaries | None,
     **options: Any,

@@ -47,6 +47,9 @@ class Unread(NamedTuple):
     departures: Tensor | None  # from `guess_pattern`
 
 
+Layout = Span | Picks | Runs | Unread | None
+
+
 def ends_at(end: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if isinstance(end, Tensor):
         return end.to(torch.int32).repeat(batch)

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from plait.hosts.transformers.layouts import Picks, Runs, Span, Unread, ends_at, pick, read_layout, unpadded
+from plait.hosts.transformers.layouts import Layout, Unread, ends_at, pick, read_layout, unpadded
 from plait.hosts.transformers.patterns import Pattern, evaluate, guess_pattern, is_plain, read_pattern
 from plait.hosts.transformers.refusals import CUSTOM_MASK, advice, refuse
 from plait.hosts.transformers.stock import StockMask
 
 _DEFAULTS = {"q_offset": 0, "kv_offset": 0, "mask_function": masking_utils.causal_mask_function, "attention_mask": None}
-
-Layout = Span | Picks | Runs | Unread | None
 
 
 class Mask(NamedTuple):
