@@ -11,6 +11,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from torch.nn.functional import rms_norm
 
 from plait.bench.timing import time_graph
 from tests.hosts.sglang import host
@@ -67,6 +68,9 @@ def residual(tokens):
     from tests.hosts.sglang.residuals import modules_of
 
     (hidden, prefix), modules = activations(2, tokens, HIDDEN), modules_of(HIDDEN)
+    # A server's output norm is one kernel. Without sgl_kernel, SGLang's is several, which would flatter plait.
+    out_norm = modules[-1]
+    out_norm.forward = lambda x: rms_norm(x, [HIDDEN], out_norm.weight, out_norm.variance_epsilon)
     bank = AttnResidual(hidden, 8, activations(tokens, 4, HIDDEN))
     return lambda: bank.forward(hidden, prefix, *modules)[0]
 
