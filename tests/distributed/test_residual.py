@@ -15,6 +15,7 @@ from plait import reference
 from plait.compat import sglang
 from plait.compat.sglang import _residual as drop_ins
 from plait.distributed import attn_residual_all_gather, attn_residual_reduce_scatter, peers
+from tests.compile.inductor import assert_no_kernels, generating
 from tests.distributed.ranks import GROUPS
 from tests.layouts import relaid, same_bits
 from tests.residual.cases import HIDDEN, fused
@@ -92,7 +93,15 @@ def with_peer_buffers(group, allocate, sizes=()):
         check_all_gather(group, allocate, sizes)
 
 
-def in_shared_files(group, folder):
+def compiled_with_peer_buffers(group, allocate, sizes=()):
+    functions = attn_residual_all_gather, attn_residual_reduce_scatter
+    compiled = {function.__name__: torch.compile(function, fullgraph=True) for function in functions}
+    with generating() as sources, mock.patch.dict(globals(), compiled):
+        with_peer_buffers(group, allocate, sizes)
+    assert_no_kernels(sources)
+
+
+def in_shared_files(group, folder, check=with_peer_buffers):
     """Files that all ranks map stand for symmetric memory, so that the route's order is tested without a GPU."""
     allocations = []
 
@@ -108,7 +117,7 @@ def in_shared_files(group, folder):
         return peers.Peers(allocations[-1], lambda: dist.barrier(group))
 
     with mock.patch.multiple(peers, find_peers=find_peers, check_shareable=mock.DEFAULT):
-        with_peer_buffers(group, allocate)
+        check(group, allocate)
     return len(allocations)
 
 
@@ -116,6 +125,11 @@ def in_shared_files(group, folder):
 @pytest.mark.parametrize(("size", "backend"), [(2, "triton"), (3, None), (4, None)])
 def test_peer_buffers_in_shared_files(ranks, size, backend, tmp_path):
     assert ranks.run(size, in_shared_files, str(tmp_path), backend=backend) == [3] * size
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="symmetric memory itself is tested")
+def test_a_compiled_graph_passes_on_the_shared_buffers(ranks, tmp_path):
+    assert ranks.run(2, in_shared_files, str(tmp_path), compiled_with_peer_buffers) == [3] * 2
 
 
 def in_symmetric_memory(group):
@@ -128,6 +142,7 @@ def in_symmetric_memory(group):
     with mock.patch.dict(os.environ, TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1"):
         with_peer_buffers(group, allocate)
         with_peer_buffers(group, allocate, (300, 7168))
+        compiled_with_peer_buffers(group, allocate, (300, 7168))
         with pytest.raises(plait.InputError, match="partial is not in symmetric memory"):
             check_reduce_scatter(group, peer_buffers=True)
 
@@ -135,6 +150,7 @@ def in_symmetric_memory(group):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", GROUPS)
 def test_peer_buffers_in_symmetric_memory(ranks, size):
+    ranks.stop()  # PyTorch hangs if only some of a group's processes have used symmetric memory before
     ranks.run(size, in_symmetric_memory)
 
 
