@@ -26,6 +26,7 @@ from plait.core.shortcut import forget_shortcuts
 from plait.residual.checks import checked_call
 from plait.residual.ops import MIX
 from plait.softmax.rotary import Rotary, rotate
+from tests.core.pipelines import overwrites_an_operand
 
 TARGETS = {  # each with the shared memory that one block may use
     "sm80": (GPUTarget("cuda", 80, 32), 166912),
@@ -330,6 +331,7 @@ CASES = {
     "residual decode fp32": lambda: residual(1, 8192, torch.float32),
     "residual of the widest rows": lambda: residual(2, 65536),
     "residual bank": lambda: residual_bank(torch.bfloat16, torch.bfloat16),
+    "residual bank, fp32 weights": lambda: residual_bank(torch.bfloat16, torch.float32),
     "residual bank, mixed dtypes": lambda: residual_bank(torch.float16, torch.float32),
     "residual spread": residual_spread,
     "residual prefill": lambda: residual(512),
@@ -337,7 +339,11 @@ CASES = {
 
 
 def usage(kernel):
-    return {"shared": kernel.metadata.shared, "narrow loads": kernel.asm.get("ptx", "").count("ld.global.b16")}
+    return {
+        "shared": kernel.metadata.shared,
+        "narrow loads": kernel.asm.get("ptx", "").count("ld.global.b16"),
+        "races": overwrites_an_operand(kernel.asm["ttgir"]),
+    }
 
 
 def usage_by_case(launched):

@@ -12,6 +12,7 @@ import triton
 
 from tests.core.offline import TARGETS
 from tests.core.offline_gluon import read_log
+from tests.core.pipelines import overwrites_an_operand
 from tests.core.prologue import races_to_specialise
 from tests.core.spills import SPILLS
 from tests.support import needs_package_index
@@ -41,6 +42,7 @@ def check_compiles(target, **overrides):
     used = offline(target, **QUICK, **overrides)
     assert {name for case in used.values() for name in case} >= kernels_in("portable") != set()
     assert 0 < max(kernel["shared"] for case in used.values() for kernel in case.values()) <= TARGETS[target][1]
+    assert not {label: name for label, case in used.items() for name in case if case[name]["races"]}
     for label in ("paged prefill", "paged decode", "decode 128"):
         assert used[label]["flash_kernel"]["narrow loads"] < 8, f"{label} loads its keys one element at a time"
 
@@ -108,6 +110,21 @@ def test_gluon_kernels_on_later_versions_of_triton(later_triton):
 def test_a_race_before_the_partitions_is_found(between, races):
     ptx = f"ld.shared.b32 %r1, [%r2];\n{between}\n$L__BB0_1:\nst.shared.b32 [%r2], %r1;\nbarrier.sync 1;\nret;"
     assert races_to_specialise(ptx) == races
+
+
+@pytest.mark.parametrize(("buffers", "pending", "races"), [(1, 1, True), (2, 1, False), (1, 0, False)])
+def test_a_copy_over_a_running_products_operand_is_found(buffers, pending, races):
+    ttgir = f"""
+        %tiles = ttg.local_alloc : () -> !ttg.memdesc<{buffers}x64x64xf16>
+        %first = ttg.memdesc_index %tiles[%zero]
+        %0 = ttg.async_copy_global_to_local %cells, %first
+        %tile = ttg.memdesc_index %tiles[%step]
+        %1 = ttng.warp_group_dot %a, %tile, %total
+        %2 = ttng.warp_group_dot_wait %1 {{pendings = {pending} : i32}}
+        %next = ttg.memdesc_index %tiles[%later]
+        %3 = ttg.async_copy_global_to_local %cells, %next
+    """
+    assert overwrites_an_operand(ttgir) == races
 
 
 def test_the_assemblers_log_is_understood():

@@ -1,4 +1,4 @@
-"""Compiles the kernels that join a sequence's pieces for GPUs that are not here, and prints their shared memory."""
+"""Compiles the kernels that join a sequence's pieces for GPUs that are not here, and prints what they use."""
 
 import json
 
@@ -6,7 +6,7 @@ import torch
 
 from plait.distributed.delta.calls import CorrectCall, FoldCall, StoreCall
 from plait.distributed.delta.portable import correct, fold, store
-from tests.core.offline import TARGETS, empty, index, offline
+from tests.core.offline import TARGETS, empty, index, offline, usage
 
 
 def join(dim=128):
@@ -21,5 +21,5 @@ if __name__ == "__main__":
     for target in TARGETS:
         with offline(target) as launched:
             join()
-        used[target] = {kernel.name: kernel.metadata.shared for kernel in launched}
+        used[target] = {kernel.name: usage(kernel) for kernel in launched}
     print(json.dumps(used))

@@ -17,4 +17,5 @@ def test_they_compile_within_shared_memory():
     used = json.loads(process.stdout)
     for target, (_, shared_memory) in TARGETS.items():
         assert set(used[target]) == {"fold_kernel", "share_kernel", "store_kernel"}
-        assert max(used[target].values()) <= shared_memory
+        assert max(kernel["shared"] for kernel in used[target].values()) <= shared_memory
+        assert not [name for name, kernel in used[target].items() if kernel["races"]]

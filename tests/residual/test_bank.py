@@ -8,6 +8,7 @@ import torch
 
 import plait
 from plait import reference
+from plait.core.checks import FLOATS
 from plait.core.op import record_choices
 from tests.composition import assert_same, check_graph_follows, copied, effects, waiting_forbidden
 from tests.layouts import relaid, same_bits
@@ -82,6 +83,16 @@ def test_dtypes(backend, rows, weights):
     # Sharp enough that weights rounded to 16 bits would show.
     case["score_weights"] = randn(6, HIDDEN, dtype=weights) * 8 * HIDDEN**-0.5
     assert check(case, writes=(), tolerance=4e-3 if rows == torch.bfloat16 else None) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", FLOATS, ids=str)
+def test_dtypes_on_many_long_rows(kernels, rows, weights):
+    """A race in the scores' pipeline needs a long loop and a busy GPU to show."""
+    case = inputs(600, reads=6, hidden=7168, dtype=rows)
+    case["score_weights"] = randn(6, 7168, dtype=weights) * 8 * 7168**-0.5
+    assert check(case, writes=(), tolerance={torch.bfloat16: 4e-3, torch.float16: 1e-3}.get(rows)) == 1
 
 
 def test_from_an_empty_bank(backend):

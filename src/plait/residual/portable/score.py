@@ -44,7 +44,7 @@ def _score_kernel(
     token = program // read_tiles // count * TILE + tl.arange(0, TILE)[:, None]
     follow_previous_kernel()
 
-    # The squares are a product's diagonal. If a tile also fed plain arithmetic, Triton 3.6 would give it a buffer
+    # The squares are a product's diagonal. If a tile also fed plain arithmetic, Triton would give it a buffer
     # too few on Hopper, and overwrite it while the tensor cores still read it.
     products, squares = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     columns = tl.arange(0, COLUMNS)
@@ -54,6 +54,8 @@ def _score_kernel(
         skipped = tl.cast(first, tl.int64)
         x = tl.load(row_cells + skipped * rows.strides[2], (token < tokens) & inside[None, :], other=0)
         weight = tl.load(weight_cells + skipped * weights.strides[1], (read < reads) & inside[:, None], other=0)
+        if x.dtype == tl.float16 and weight.dtype != tl.float16:
+            x = widen(x)  # for both products, since widening is such arithmetic
         products, squares = _product(x, weight, products), _product(x, tl.trans(x), squares)
     on_diagonal = tl.arange(0, TILE)[:, None] == tl.arange(0, TILE)[None, :]
     products *= tl.rsqrt(tl.sum(tl.where(on_diagonal, squares, 0.0), 1, keep_dims=True) / HIDDEN + eps)
