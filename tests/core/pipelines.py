@@ -20,7 +20,7 @@ def overwrites_an_operand(ttgir):
             owners[defined], spare[number] = number, int(allocation[1])
         elif "ttg.memdesc_" in line and buffers:
             (owners[defined],) = buffers
-        elif "ttng.warp_group_dot " in line:
+        elif "ttng.warp_group_dot " in line and "isAsync = true" in line:
             being_read |= buffers
         elif "ttng.warp_group_dot_wait" in line and "pendings = 0" in line:
             being_read.clear()

@@ -119,7 +119,7 @@ def test_a_copy_over_a_running_products_operand_is_found(buffers, pending, races
         %first = ttg.memdesc_index %tiles[%zero]
         %0 = ttg.async_copy_global_to_local %cells, %first
         %tile = ttg.memdesc_index %tiles[%step]
-        %1 = ttng.warp_group_dot %a, %tile, %total
+        %1 = ttng.warp_group_dot %a, %tile, %total {{isAsync = true}}
         %2 = ttng.warp_group_dot_wait %1 {{pendings = {pending} : i32}}
         %next = ttg.memdesc_index %tiles[%later]
         %3 = ttg.async_copy_global_to_local %cells, %next

@@ -26,6 +26,7 @@ def decisions(kernels, monkeypatch):
         return seen[-1]
 
     monkeypatch.setattr(order, "_LEAST_BYTES", 0)
+    monkeypatch.setattr("plait.core.op.untested_triton", lambda: None)  # or its trial calls would be seen too
     monkeypatch.setattr("plait.delta.portable.decode.goes_by_slot", goes_by_slot)
     if kernels == "hopper":
         monkeypatch.setattr("plait.delta.hopper.decode.goes_by_slot", goes_by_slot)
