@@ -1,8 +1,6 @@
 """With a GPU the tests run on it. Without one, the Triton kernels run on the CPU in Triton's interpreter."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -61,20 +59,3 @@ def unchecked_kernels(monkeypatch):
     monkeypatch.setattr("plait.core.op.reads_values", lambda device: False)
     with plait.use_backend("triton"):
         yield
-
-
-@pytest.fixture
-def python(pytestconfig):
-    """Runs outside Triton's interpreter."""
-
-    def run(*arguments, **overrides):
-        settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        path = [str(pytestconfig.rootpath / "src"), *filter(None, [settings.get("PYTHONPATH")])]
-        settings |= {"PYTHONPATH": os.pathsep.join(path), **overrides}
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=pytestconfig.rootpath, env=settings, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done
-
-    return run

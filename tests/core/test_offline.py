@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import triton
@@ -15,9 +14,9 @@ from tests.core.offline_gluon import read_log
 from tests.core.pipelines import overwrites_an_operand
 from tests.core.prologue import races_to_specialise
 from tests.core.spills import SPILLS
+from tests.processes import ROOT, python
 from tests.support import needs_package_index
 
-ROOT = Path(__file__).parents[2]
 # For tests that read no machine code. ptxas takes half as long again at -O0.
 QUICK = {"PTXAS_OPTIONS": "-O1", "TRITON_DISABLE_LINE_INFO": "1"}
 # Each target takes minutes, so it is compiled with one version of Triton: the installed one, unless it is named here.
@@ -25,12 +24,7 @@ LATER_TARGETS = {"triton==3.8.*": "sm90", "triton": "sm100"}
 
 
 def offline(*arguments, module="offline", **overrides):
-    """In a process of its own, since this one's Triton may be the interpreter."""
-    settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", f"tests.core.{module}", *arguments]
-    process = subprocess.run(command, cwd=ROOT, env=settings | overrides, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout)
+    return json.loads(python("-m", f"tests.core.{module}", *arguments, **overrides).stdout)
 
 
 def kernels_in(folder):

@@ -1,7 +1,5 @@
 """Qwen3.5-4B's heads in bf16, as the Hopper kernels get them. The tests share their compiled kernels."""
 
-import contextlib
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -10,6 +8,7 @@ from transformers import CompileConfig, StaticCache
 from plait.bench.model.generation import Sizes, build_model, first_logits
 from plait.core.op import record_choices
 from plait.hosts.transformers import enable
+from tests.composition import waiting_forbidden
 from tests.hosts.models import CACHE, generate, on, tokens
 from tests.hosts.watching import record_calls
 from tests.support import DEVICE, ON_HOPPER, assert_close
@@ -24,15 +23,6 @@ HAS_HOPPER_KERNEL = {"attention", "delta_prefill", "delta_decode"}
 @pytest.fixture
 def model():
     return build_model(SIZES, DEVICE)
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def assert_on_best_kernels(choices):
@@ -73,7 +63,7 @@ def test_a_padded_step_is_captured_and_replayed(model):
 
     logits = [step()]
     token.copy_(ids[:, PROMPT + 1, None])
-    with no_waiting():
+    with waiting_forbidden():
         logits.append(step())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -6,6 +6,7 @@ import pytest
 import plait
 from plait.hosts.transformers.rehearsal import rehearse
 from plait.startup.model import Linear, Model
+from tests.processes import python
 from tests.startup.tasks import SERVING
 
 
@@ -13,7 +14,7 @@ from tests.startup.tasks import SERVING
     ("target", "models"),
     [("sm90", ["qwen3_5_text", "kimi_linear"]), pytest.param("gpu", ["qwen3_5_text"], marks=pytest.mark.gpu)],
 )
-def test_generate_compiles_nothing_after_a_warm_up(target, models, python):
+def test_generate_compiles_nothing_after_a_warm_up(target, models):
     settings = {} if target == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "tests.hosts.warmed", target, "16", *models, **settings)
     reports = json.loads(done.stdout)

@@ -10,16 +10,14 @@ import json
 import random
 import sys
 import tempfile
-from unittest import mock
 
 import torch
-import triton
 from transformers import AutoModelForCausalLM
 
 import plait
 from plait.hosts.transformers import enable
 from tests.hosts.models import tiny_model, tokens
-from tests.startup.serving import pretending
+from tests.startup.serving import noting_compiles, pretending
 from tests.support import DEVICE
 
 QWEN = {"linear_key_head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -49,14 +47,7 @@ def compiled_late(name, calls):
     model = load(name)
     warmed = plait.warmup(model.config, host="transformers", device=DEVICE, progress=False)
     enable(model)
-    late, decide = [], triton.runtime.JITFunction._do_compile
-
-    def spy(kernel, *arguments):
-        late.append(kernel.__name__)
-        return decide(kernel, *arguments)
-
-    # The default device is a mode, so every call takes the path on which Triton looks its kernel up.
-    with torch.device("cpu"), mock.patch.object(triton.runtime.JITFunction, "_do_compile", spy):
+    with noting_compiles("cpu") as late:
         for _ in range(calls):
             generate_at_random(model)
     return vars(warmed) | {"late": late}

@@ -52,9 +52,9 @@ def pretending(target):
         yield
 
 
-def serve(case, batches, device):
-    config, tp, options = CASES[case]
-    warmed = plait.warmup(config, tp=tp, device=device, progress=False, **options)
+@contextlib.contextmanager
+def noting_compiles(device):
+    """Yields a list that gains the name of each kernel that Triton decides to compile."""
     late, decide = [], triton.runtime.JITFunction._do_compile
 
     def spy(kernel, *arguments):
@@ -63,6 +63,13 @@ def serve(case, batches, device):
 
     # The default device is a mode, so every call takes the path on which Triton looks its kernel up.
     with torch.device(device), mock.patch.object(triton.runtime.JITFunction, "_do_compile", spy):
+        yield late
+
+
+def serve(case, batches, device):
+    config, tp, options = CASES[case]
+    warmed = plait.warmup(config, tp=tp, device=device, progress=False, **options)
+    with noting_compiles(device) as late:
         traffic = Traffic(
             read_model(load_config(config)).sharded(tp), torch.rand if device == "cuda" else torch.empty, **options
         )

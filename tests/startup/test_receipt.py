@@ -14,6 +14,7 @@ from plait.bench.model.configs import QWEN_35B
 from plait.startup import receipt
 from plait.startup.receipt import Receipt
 from plait.startup.warmup import fill_cache
+from tests.processes import python
 from tests.startup.tasks import SERVING, TASK, on_gpu
 
 FILES = "kernel/norm.cubin", "kernel/__grp__norm.json", "launcher/launch.so"
@@ -36,7 +37,7 @@ def cache(tmp_path, monkeypatch):
         yield tmp_path
 
 
-def test_the_command_rehearses_only_when_something_is_missing(python, tmp_path, monkeypatch):
+def test_the_command_rehearses_only_when_something_is_missing(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     assert json.loads(python("-m", "tests.startup.refilling", SGLANG_CACHE_DIR=str(tmp_path)).stdout) == {
         "empty": [2, 2, True],
@@ -49,7 +50,7 @@ def test_the_command_rehearses_only_when_something_is_missing(python, tmp_path, 
 
 
 @pytest.mark.gpu
-def test_what_the_command_calls_ready_is_on_disk(python, tmp_path):
+def test_what_the_command_calls_ready_is_on_disk(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_35B))
     cache, command = {"TRITON_CACHE_DIR": str(tmp_path / "cache")}, ("-m", "plait", "warmup", str(tmp_path))
     kernels = python(*command, **cache).stdout.split()[0]

@@ -8,14 +8,17 @@ from types import ModuleType
 PACKAGES = ("compressed_tensors", "flashinfer", "sgl_kernel", "torchvision", "tvm_ffi")
 
 
+def _make_up_member(owner, name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    setattr(owner, name, placeholder(name))
+    return getattr(owner, name)
+
+
 class Placeholder(type):
     """A class, since SGLang subclasses some of these names, annotates with others, and decorates with a few."""
 
-    def __getattr__(cls, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        setattr(cls, name, placeholder(name))
-        return getattr(cls, name)
+    __getattr__ = _make_up_member
 
     def __call__(cls, *arguments, **keywords):
         return placeholder(cls.__name__)
@@ -26,11 +29,7 @@ def placeholder(name):
 
 
 class _Module(ModuleType):
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        setattr(self, name, placeholder(name))
-        return getattr(self, name)
+    __getattr__ = _make_up_member
 
 
 def _needs_sgl_kernel(*arguments):
